@@ -1,0 +1,1 @@
+awk '$2 == "ERROR"' /app/service.log | wc -l >/app/answer.txt

@@ -1,0 +1,4 @@
+#!/bin/bash
+set -euo pipefail
+
+bash /app/restart.sh

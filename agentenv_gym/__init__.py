@@ -1,0 +1,44 @@
+"""Gymnasium environments for LLM agents, each a microVM that resets by snapshot and forks.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from agentenv_gym.env import ShellEnv, registration
+from agentenv_gym.errors import (
+    AgentEnvError,
+    GuestError,
+    HostError,
+    IncompatibleSnapshot,
+    InvalidArgument,
+    InvalidState,
+    InvalidTask,
+    LimitExceeded,
+    SetupError,
+    SnapshotNotFound,
+)
+from agentenv_gym.sandbox import Result, Sandbox, Snapshot
+from agentenv_gym.tasks import Grade, Task, load_tasks
+from agentenv_gym.vector import AgentVectorEnv
+
+__all__ = [
+    "AgentEnvError",
+    "AgentVectorEnv",
+    "Grade",
+    "GuestError",
+    "HostError",
+    "IncompatibleSnapshot",
+    "InvalidArgument",
+    "InvalidState",
+    "InvalidTask",
+    "LimitExceeded",
+    "Result",
+    "Sandbox",
+    "SetupError",
+    "ShellEnv",
+    "Snapshot",
+    "SnapshotNotFound",
+    "Task",
+    "load_tasks",
+]
+
+registration.register()

@@ -1,0 +1,26 @@
+"""The `agentenv-gym` command."""
+
+import sys
+
+import typer
+
+from agentenv_gym.cli.demo import demo
+from agentenv_gym.cli.doctor import doctor
+from agentenv_gym.cli.setup import setup
+from agentenv_gym.cli.shell import shell
+from agentenv_gym.errors import AgentEnvError
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="Gymnasium environments in microVMs. Settings come from AGENTENV_<NAME> or --config.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for command in demo, setup, doctor, shell:
+        app.command()(command)
+    try:
+        app()
+    except AgentEnvError as error:
+        sys.exit(f"error: {error}")

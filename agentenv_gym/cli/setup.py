@@ -1,0 +1,42 @@
+"""`agentenv-gym setup`."""
+
+from typing import Annotated
+
+import typer
+
+from agentenv_gym.cli.options import Config
+from agentenv_gym.host import cpu
+from agentenv_gym.sandbox.template import booted_template
+from agentenv_gym.settings import Settings
+from agentenv_gym.vmm import backend_name
+from agentenv_gym.vmm import firecracker_release as release
+
+
+def setup(
+    firecracker_version: Annotated[
+        str | None,
+        typer.Option(help="Install this release.", show_default=release.DEFAULT_VERSION),
+    ] = None,
+    firecracker_sha256: Annotated[
+        str | None, typer.Option(help="The archive's checksum, in place of the published one.")
+    ] = None,
+    firecracker_url: Annotated[
+        str, typer.Option(help="Where the releases are, for a mirror.")
+    ] = release.RELEASES,
+    config: Config = None,
+) -> None:
+    """Do now what the first use would: build and boot the guest. With KVM, get Firecracker too."""
+    settings = Settings.load(config)
+    if firecracker_version or firecracker_sha256 or lacks_firecracker(settings):
+        version = firecracker_version or release.DEFAULT_VERSION
+        installed = release.install(settings, version, firecracker_sha256, firecracker_url)
+        print(f"Installed Firecracker {release.version(installed)} as {installed}.")
+        if (winner := release.locate(settings)) != installed:
+            print(f"{winner} takes precedence over it.")
+    booted_template(settings)
+    print(f"Ready: the back end is {backend_name(settings)}, and the cache {settings.cache_dir}.")
+
+
+def lacks_firecracker(settings: Settings) -> bool:
+    is_wanted = backend_name(settings) == "firecracker" and not cpu.kvm_problem()
+    return is_wanted and release.locate(settings) is None

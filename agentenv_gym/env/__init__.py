@@ -1,0 +1,5 @@
+"""One episode at a time, as a Gymnasium `Env`."""
+
+from agentenv_gym.env.shell_env import ShellEnv
+
+__all__ = ["ShellEnv"]

@@ -1,0 +1,59 @@
+"""An episode's progress: all that a snapshot needs besides the VM."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+from agentenv_gym.errors import InvalidArgument
+from agentenv_gym.sandbox.bundle import Bundle
+
+_ATTACHMENT = "episode"
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Info:
+    """The keys that every `info` has."""
+
+    task_id: str
+    step: int = 0
+    exit_code: int = -1
+    timed_out: bool = False
+    output_truncated: bool = False
+    env_error: bool = False
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The last observation and info, and the transcript so far if the env renders."""
+
+    observation: str
+    info: Info
+    transcript: tuple[str, ...] = field(default=())
+
+    def as_reset(self) -> tuple[str, dict[str, Any]]:
+        return self.observation, dict(vars(self.info))
+
+    def with_exchange(self, action: str) -> Self:
+        entry = f"$ {action.strip()}\n{self.observation}"
+        return replace(self, transcript=(*self.transcript, entry))
+
+    def attach_to(self, bundle: Bundle) -> None:
+        bundle.attach(_ATTACHMENT, json.dumps(asdict(self)).encode())
+
+    @classmethod
+    def attached_to(cls, bundle: Bundle) -> Self:
+        data = bundle.attachment(_ATTACHMENT)
+        if data is None:
+            raise InvalidArgument(
+                "the snapshot is of a bare Sandbox, and holds no episode: use Sandbox.restore"
+            )
+        saved = json.loads(data)
+        return cls(saved["observation"], Info(**saved["info"]), tuple(saved["transcript"]))
+
+
+def printable(text: str) -> str:
+    """Defuse what a guest might use to take over the terminal that shows its output."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text.replace("\r\n", "\n"))

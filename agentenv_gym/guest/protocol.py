@@ -1,0 +1,207 @@
+"""What the host and the guest agent say to each other.
+
+A frame is a 4-byte big-endian length, then the msgpack array `[id, type, *fields]`. The host sends
+one request at a time, and the reply repeats its id. A snapshot holds a running agent, so a change
+to any message needs a new `VERSION`, and the host must go on speaking the old ones.
+"""
+
+import dataclasses
+import struct
+from dataclasses import dataclass
+from typing import Any, get_origin
+
+import msgpack
+
+VERSION = 1
+VSOCK_PORT = 52
+MAX_FRAME_BYTES = 8 << 20
+
+_LENGTH = struct.Struct(">I")
+
+
+class ProtocolError(Exception):
+    """The peer sent bytes that are not a message."""
+
+
+@dataclass(frozen=True)
+class Message:
+    """A request or a reply. Fields are scalars, or maps of text to text."""
+
+
+@dataclass(frozen=True)
+class Wake(Message):
+    """Set the clock and reseed the kernel's random generator."""
+
+    time_ns: int
+    entropy: bytes
+
+
+@dataclass(frozen=True)
+class Configure(Message):
+    """Set the folder and add to the variables that processes start with; start a new shell."""
+
+    workdir: str
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class RunInShell(Message):
+    script: bytes
+    timeout: float
+    output_limit: int
+
+
+@dataclass(frozen=True)
+class RunProcess(Message):
+    """Run a script in a shell of its own. An empty `cwd` or `user` means the default."""
+
+    script: bytes
+    cwd: str
+    env: dict[str, str]
+    user: str
+    timeout: float
+    output_limit: int
+
+
+@dataclass(frozen=True)
+class ReadFile(Message):
+    path: str
+    offset: int
+    count: int
+
+
+@dataclass(frozen=True)
+class WriteFile(Message):
+    """At offset 0, create or empty the file first. A negative `mode` leaves the mode alone."""
+
+    path: str
+    offset: int
+    data: bytes
+    mode: int
+
+
+@dataclass(frozen=True)
+class MakeFolder(Message):
+    path: str
+    mode: int
+
+
+@dataclass(frozen=True)
+class Remove(Message):
+    """Remove whatever is at `path`, if anything."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class ListTree(Message):
+    """List the regular files and folders from `path` down, parents first, `limit` at most."""
+
+    path: str
+    limit: int
+
+
+@dataclass(frozen=True)
+class Done(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Output(Message):
+    """How a script ended, and both ends of the `total` bytes that it wrote."""
+
+    head: bytes
+    tail: bytes
+    total: int
+    exit_code: int
+    timed_out: bool
+
+
+@dataclass(frozen=True)
+class Chunk(Message):
+    data: bytes
+    file_size: int
+
+
+@dataclass(frozen=True)
+class Listing(Message):
+    """One `<st_mode> <size> <relative path>` for each entry, each ended by a NUL."""
+
+    entries: bytes
+
+
+@dataclass(frozen=True)
+class Failure(Message):
+    errno: int
+    reason: str
+
+
+_TYPES = {kind.__name__: kind for kind in Message.__subclasses__()}
+_FIELDS = {
+    kind: [get_origin(field.type) or field.type for field in dataclasses.fields(kind)]
+    for kind in _TYPES.values()
+}
+
+
+def encode(request_id: int, message: Message) -> bytes:
+    """Return the frame that carries `message`."""
+    items = [request_id, type(message).__name__, *vars(message).values()]
+    body: bytes = msgpack.packb(items, unicode_errors="surrogatepass")
+    return _LENGTH.pack(len(body)) + body
+
+
+class Decoder:
+    """Turns a byte stream into messages, in bounded memory whatever the stream holds."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def take(self) -> tuple[int, Message] | None:
+        """Return the next id and message, or None if its frame is not whole yet."""
+        if len(self._buffer) < _LENGTH.size:
+            return None
+        (length,) = _LENGTH.unpack_from(self._buffer)
+        if length > MAX_FRAME_BYTES:
+            raise ProtocolError(f"a frame of {length} bytes, past the limit of {MAX_FRAME_BYTES}")
+        end = _LENGTH.size + length
+        if len(self._buffer) < end:
+            return None
+        body = self._buffer[_LENGTH.size : end]
+        del self._buffer[:end]
+        return _parse(body)
+
+
+def _parse(body: bytearray) -> tuple[int, Message]:
+    try:
+        items = msgpack.unpackb(
+            body,
+            unicode_errors="surrogatepass",
+            max_array_len=16,
+            max_map_len=4096,
+            list_hook=_flat_list,
+            object_hook=_text_map,
+        )
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"a frame that is not msgpack ({type(error).__name__})") from None
+    match items:
+        case [int(request_id), str(name), *fields] if name in _TYPES:
+            kind = _TYPES[name]
+            if [type(field) for field in fields] == _FIELDS[kind]:
+                return request_id, kind(*fields)
+    raise ProtocolError("a frame that holds no known message")
+
+
+# Nested containers would let a small frame unpack into a huge object.
+def _flat_list(items: list[Any]) -> list[Any]:
+    if any(isinstance(item, list) for item in items):
+        raise ValueError
+    return items
+
+
+def _text_map(items: dict[Any, Any]) -> dict[str, str]:
+    if not all(isinstance(part, str) for pair in items.items() for part in pair):
+        raise ValueError
+    return items

@@ -1,0 +1,214 @@
+"""The persistent shell that steps run in.
+
+The shell is interactive, without a terminal, because only an interactive shell survives SIGINT by
+dropping all that it was doing and reading its next line. For each step the agent types two lines:
+one sources the script, the other reports its status. Script, output and status are reached by path
+in a read-only folder, so a script has no descriptor to close and no variable or prompt to spoil.
+A shell that stops obeying the two lines is replaced.
+"""
+
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from . import processes
+from .container import Container
+from .mounts import CONTROL, CONTROL_IN_CONTAINER
+from .output import Capture, Pump
+from .protocol import Output
+
+_ABORT = signal.SIGRTMAX
+_PATIENCE_SECONDS = 10.0
+_GLANCE_SECONDS = 0.05
+_MAX_IGNORED_ABORTS = 5
+
+
+class Shell:
+    """Runs scripts in one shell process, and starts another when that one is gone."""
+
+    def __init__(self, container: Container, pump: Pump) -> None:
+        self._container = container
+        self._pump = pump
+        self._capture = Capture(0)
+        self._session: _Session | None = None
+
+    def restart(self) -> None:
+        if self._session:
+            self._session.close()
+        self._session = None
+        self._session = _Session(self._container, self._pump)
+
+    def run(self, script: bytes, timeout: float, output_limit: int) -> Output:
+        self._capture.limit = output_limit
+        self._pump.flush()
+        if not (self._session and self._session.is_alive()):
+            try:
+                self.restart()
+            except (OSError, subprocess.SubprocessError) as error:
+                reason = getattr(error, "strerror", None) or error
+                self._capture.add(f"cannot start a shell: {reason}\n".encode())
+                return self._capture.take(127)
+        assert self._session
+        with open(f"{CONTROL}/script", "wb", buffering=0) as file:
+            file.write(script)
+        with _new_fifo("output") as pipe:
+            self._pump.route(pipe, self._capture)
+            exit_code = self._session.run(time.monotonic() + timeout)
+            self._pump.flush()
+            output = self._capture.take(exit_code)
+            if exit_code is None:
+                # What the script writes while it dies must not show up in the next step.
+                self._pump.route(pipe, Capture(0))
+                self._session.abort()
+                self._pump.flush()
+                self._pump.route(pipe, self._capture)
+        return output
+
+
+class _Session:
+    """One shell process."""
+
+    def __init__(self, container: Container, pump: Pump) -> None:
+        self._pump = pump
+        program = container.find_shell()
+        is_bash = program.endswith("bash")
+        # The backslash defeats aliases, and the word defeats functions.
+        self._builtin = r"\builtin" if is_bash else r"\command"
+        options = "--norc --noprofile --noediting +o history +H -i" if is_bash else "-i"
+        with container.files():
+            cwd = container.workdir if os.path.isdir(container.workdir) else "/"
+        argv: list[str | bytes] = [program, *options.split()]
+        self._process = container.spawn(argv, cwd=cwd, stdin=subprocess.PIPE)
+        assert self._process.stdin
+        self._keyboard = self._process.stdin
+        os.set_blocking(self._keyboard.fileno(), False)
+        self._exited = os.pidfd_open(self._process.pid)
+        self._status = os.open(_make_fifo("status"), os.O_RDWR | os.O_NONBLOCK)
+        self._heard = b""
+        self._question = 0
+        self._earlier_jobs: list[int] = []
+        self._is_unused = True
+        self._ask()
+        if self._answer(time.monotonic() + _PATIENCE_SECONDS) is None:
+            self._kill()
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def run(self, deadline: float) -> int | None:
+        """Run the script and return its status, or None if it still runs at the deadline."""
+        self._earlier_jobs = processes.children(self._process.pid)
+        line = self._source("script", "</dev/null", f">>{CONTROL_IN_CONTAINER}/output 2>&1")
+        if self._is_unused:
+            # Every episode starts from the same saved shell, whose $RANDOM would repeat.
+            line = f"RANDOM={int.from_bytes(os.urandom(3))}; {line}"
+            self._is_unused = False
+        self._ask(line)
+        return self._answer(deadline)
+
+    def abort(self) -> None:
+        """Drop the rest of the script and kill its foreground job, as Ctrl-C would, but surely."""
+        pid = self._process.pid
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        self._interrupt()
+        ignored = 0
+        while ignored < _MAX_IGNORED_ABORTS and time.monotonic() < deadline:
+            if self._answer(time.monotonic() + _GLANCE_SECONDS) is not None:
+                return
+            jobs, is_waiting = self._new_jobs(), processes.is_waiting(pid)
+            if self._answer(0) is not None:
+                return
+            if is_waiting and jobs:
+                # A trap waits for the foreground job, and that is always the youngest child.
+                processes.kill_tree(jobs[-1])
+            elif is_waiting:
+                self._interrupt()
+                ignored += 1
+        self._kill()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._keyboard.close()
+        os.close(self._exited)
+        os.close(self._status)
+
+    def _interrupt(self) -> None:
+        processes.send(self._process.pid, _ABORT)
+        processes.send(self._process.pid, signal.SIGCONT)
+        self._ask()
+
+    def _kill(self) -> None:
+        processes.send(self._process.pid, signal.SIGSTOP)
+        for job in self._new_jobs():
+            processes.kill_tree(job)
+        self._process.kill()
+        self._process.wait()
+
+    def _new_jobs(self) -> list[int]:
+        earlier = set(self._earlier_jobs)
+        return [job for job in processes.children(self._process.pid) if job not in earlier]
+
+    def _source(self, name: str, *redirections: str) -> str:
+        # With `&&`, a failed script does not trip `set -e` a second time, out here.
+        command = f"{self._builtin} . {CONTROL_IN_CONTAINER}/{name} {' '.join(redirections)}"
+        return f"{command} && {self._builtin} :\n"
+
+    def _ask(self, first: str = "") -> None:
+        """Type `first`, then ask for the status. Answers to earlier questions no longer count.
+
+        The report also arms the abort trap, and leaves `$?` as it found it. It is sourced as
+        scripts are, so a shell that still answers can still run them.
+        """
+        self._question += 1
+        builtin = self._builtin
+        # SIGINT from outside would not do: a script may ignore it, and bash forgets it when the
+        # foreground job dies of anything else.
+        abort = f"{builtin} trap - INT; {builtin} kill -INT $$"
+        report = f"{builtin} trap '{abort}' {_ABORT:d}; {builtin} echo '<$? {self._question}>'"
+        with open(f"{CONTROL}/report{self._question}", "wb", buffering=0) as file:
+            file.write(f'{builtin} eval "{report}; {builtin} return $?"\n'.encode())
+        with suppress(FileNotFoundError):
+            os.unlink(f"{CONTROL}/report{self._question - 1}")
+        question = self._source(f"report{self._question}", f">>{CONTROL_IN_CONTAINER}/status")
+        with suppress(BrokenPipeError, BlockingIOError):
+            os.write(self._keyboard.fileno(), (first + question).encode())
+
+    def _answer(self, deadline: float) -> int | None:
+        """Wait for the status of the last script, which is the shell's own if it has exited."""
+        while ready := self._pump.wait((self._status, self._exited), deadline):
+            if self._status in ready:
+                with suppress(BlockingIOError):
+                    self._heard = self._heard[-64:] + os.read(self._status, 1 << 16)
+                if answer := re.search(rb"<(\d{1,3}) %d>" % self._question, self._heard):
+                    return int(answer[1])
+            if self._exited in ready:
+                return processes.exit_code(self._process)
+            if time.monotonic() > deadline:
+                break
+        return None
+
+
+@contextmanager
+def _new_fifo(name: str) -> Iterator[int]:
+    """Yield the reading end of a new FIFO, which sees no end of file until the block is over.
+
+    Each step has its own, so a job that still holds an earlier one cannot disturb it.
+    """
+    path = _make_fifo(name)
+    reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    with open(path, "wb", buffering=0):
+        yield reader
+
+
+def _make_fifo(name: str) -> str:
+    path = f"{CONTROL}/{name}"
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+    os.mkfifo(path)
+    os.chmod(path, 0o622)
+    return path

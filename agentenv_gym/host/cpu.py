@@ -1,0 +1,61 @@
+"""What this host's CPU is, and whether it can run KVM guests."""
+
+import ctypes
+import functools
+import mmap
+import os
+import time
+from pathlib import Path
+
+# rdtsc; shl rdx, 32; or rax, rdx; ret
+_READ_TSC = bytes.fromhex("0f31 48c1e220 4809d0 c3")
+
+
+def model() -> str:
+    info = _cpuinfo()
+    return f"{info['model name']} (family {info['cpu family']}, model {info['model']})"
+
+
+def has_virtualization() -> bool:
+    return bool({"vmx", "svm"} & set(_cpuinfo()["flags"].split()))
+
+
+def kvm_problem() -> str | None:
+    """Say why KVM cannot be used, or return None if it can."""
+    # /dev/kvm alone proves nothing: PVM provides one under which a stock kernel hangs.
+    if not has_virtualization():
+        return "the CPU shows neither vmx nor svm"
+    try:
+        os.close(os.open("/dev/kvm", os.O_RDWR))
+    except OSError as error:
+        return f"/dev/kvm cannot be opened ({error.strerror})"
+    return None
+
+
+@functools.cache
+def tsc_khz() -> int:
+    """Measure the rate of the time-stamp counter, which Linux does not publish."""
+    with mmap.mmap(
+        -1, mmap.PAGESIZE, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
+    ) as page:
+        page.write(_READ_TSC)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        read_tsc = ctypes.CFUNCTYPE(ctypes.c_uint64)(address)
+
+        def sample() -> tuple[int, int]:
+            # Of several tries, the quickest is the one that was not preempted.
+            tries = [(time.monotonic_ns(), read_tsc(), time.monotonic_ns()) for _ in range(20)]
+            before, ticks, after = min(tries, key=lambda times: times[2] - times[0])
+            return ticks, (before + after) // 2
+
+        first_ticks, first_ns = sample()
+        time.sleep(0.1)
+        last_ticks, last_ns = sample()
+    return (last_ticks - first_ticks) * 1_000_000 // (last_ns - first_ns)
+
+
+@functools.cache
+def _cpuinfo() -> dict[str, str]:
+    first_cpu = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    pairs = (line.partition(":") for line in first_cpu.splitlines())
+    return {name.strip(): value.strip() for name, _, value in pairs}

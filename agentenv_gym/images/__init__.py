@@ -1,0 +1,1 @@
+"""What a VM boots from: the kernel, the initramfs, the tools drive and the image."""

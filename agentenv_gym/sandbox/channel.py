@@ -1,0 +1,56 @@
+"""The host's end of the connection to the guest agent. Nothing that it receives is trusted."""
+
+import socket
+import time
+
+from agentenv_gym.guest.protocol import Decoder, Message, ProtocolError, encode
+
+_BLOCK_BYTES = 1 << 18
+
+
+class Channel:
+    """Raises `TimeoutError`, `ConnectionError` or `ProtocolError`, and is then of no more use."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._decoder = Decoder()
+        self._unsent = memoryview(b"")
+        self._request_id = 0
+        self._deadline: float | None = None
+
+    def exchange(self, request: Message, timeout: float) -> Message:
+        self.settle()
+        frame = encode(self._request_id + 1, request)
+        self._request_id += 1
+        self._unsent, self._deadline = memoryview(frame), time.monotonic() + timeout
+        return self._finish(self._deadline)
+
+    def settle(self) -> None:
+        """Finish an exchange that Ctrl-C cut short, so that its reply is not taken for the next."""
+        if self._deadline is not None:
+            self._finish(max(self._deadline, time.monotonic() + 1))
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _finish(self, deadline: float) -> Message:
+        while self._unsent:
+            self._wait_until(deadline)
+            self._unsent = self._unsent[self._connection.send(self._unsent[:_BLOCK_BYTES]) :]
+        while (frame := self._decoder.take()) is None:
+            self._wait_until(deadline)
+            data = self._connection.recv(_BLOCK_BYTES)
+            if not data:
+                raise ConnectionResetError("the connection was closed")
+            self._decoder.feed(data)
+        self._deadline = None
+        reply_id, reply = frame
+        if reply_id != self._request_id:
+            raise ProtocolError("a reply to a request that was not made")
+        return reply
+
+    def _wait_until(self, deadline: float) -> None:
+        left = deadline - time.monotonic()
+        if left <= 0:
+            raise TimeoutError
+        self._connection.settimeout(left)

@@ -1,0 +1,205 @@
+"""One running VM: its folder, its VMM and the line to its agent."""
+
+import errno
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NoReturn, Self, TypeVar
+
+from agentenv_gym.errors import (
+    AgentEnvError,
+    GuestError,
+    HostError,
+    InvalidState,
+    SandboxFileNotFound,
+    SandboxOSError,
+    SetupError,
+    host_errors,
+)
+from agentenv_gym.guest import protocol as wire
+from agentenv_gym.images.build import GuestFiles
+from agentenv_gym.images.disk import create_disk
+from agentenv_gym.sandbox.bundle import SHARED_FILES, Bundle, Manifest, check_compatible
+from agentenv_gym.sandbox.channel import Channel
+from agentenv_gym.storage import layer, scratch, sparse
+from agentenv_gym.storage.cache import Cache
+from agentenv_gym.vmm.interface import BASE_MEMORY, Backend, Shape, Vmm
+
+Reply = TypeVar("Reply", bound=wire.Message)
+
+SILENCE_SECONDS = 60.0
+"""How long the agent may take, beyond a script's own time limit, before it counts as dead."""
+
+_BOOT_SECONDS = 600.0
+_CLOCK_TOLERANCE_SECONDS = 0.25
+
+
+class Machine:
+    """Once the VM has failed, every call raises the same `GuestError` or `HostError`."""
+
+    def __init__(self, backend: Backend, cache: Cache, shape: Shape) -> None:
+        self._backend = backend
+        self._shape = shape
+        self._folder = scratch.new_folder(cache.scratch_root, "vm")
+        self._owner = os.getpid()
+        self._resources = ExitStack()
+        self._resources.callback(scratch.remove, self._folder)
+        self._connection = self._resources.enter_context(ExitStack())
+        self._release = weakref.finalize(self, _release, self._resources, self._owner)
+        self._failure: AgentEnvError | None = None
+        self._channel: Channel | None = None
+        self._is_paused = False
+        self.vmm: Vmm
+
+    @classmethod
+    def boot(
+        cls, backend: Backend, cache: Cache, shape: Shape, disk_mib: int, guest: GuestFiles
+    ) -> Self:
+        with cls._starting(backend, cache, shape) as self:
+            sparse.share(guest.tools, self._folder / "tools")
+            sparse.share(guest.image, self._folder / "image")
+            sparse.write(self._folder / BASE_MEMORY, [], size=shape.memory_bytes)
+            create_disk(self._folder / "disk", disk_mib)
+            self.vmm = backend.boot(self._folder, shape, guest.kernel, guest.initramfs)
+            self._resources.callback(self.vmm.close)
+            try:
+                self._greet(_BOOT_SECONDS)
+            except (OSError, wire.ProtocolError) as error:
+                failure = SetupError(f"the guest did not boot ({error}). {self.vmm.log()}")
+                raise self.vmm.host_fault() or failure from error
+        return self
+
+    @classmethod
+    def restore(cls, backend: Backend, cache: Cache, bundle: Bundle) -> Self:
+        with host_errors("restore a VM"):
+            manifest = bundle.manifest()
+        check_compatible(manifest, backend.platform())
+        with cls._starting(backend, cache, manifest.shape) as self:
+            for name in SHARED_FILES:
+                sparse.share(bundle.folder / name, self._folder / name)
+            layer.unpack(bundle.disk, self._folder / "disk")
+            self.vmm = backend.restore(self._folder, manifest.shape, bundle.state)
+            self._resources.callback(self.vmm.close)
+            self._is_paused = True
+            self.wake()
+        return self
+
+    def call(self, request: wire.Message, expected: type[Reply], seconds: float = 0) -> Reply:
+        """Send a request that may take `seconds`, waking the VM if need be."""
+        self.wake()
+        with self._watching():
+            assert self._channel
+            reply = self._channel.exchange(request, seconds + SILENCE_SECONDS)
+            if not isinstance(reply, expected | wire.Failure):
+                raise wire.ProtocolError(f"{type(reply).__name__} in place of {expected.__name__}")
+        if isinstance(reply, wire.Failure):
+            kind = SandboxFileNotFound if reply.errno == errno.ENOENT else SandboxOSError
+            subject = [request.path] if hasattr(request, "path") else []
+            raise kind(reply.errno, reply.reason[:500], *subject)
+        return reply
+
+    def pause(self) -> None:
+        with self._watching():
+            if self._channel:
+                self._channel.settle()
+            self._channel, self._is_paused = None, True
+            self.vmm.pause()
+
+    def wake(self) -> None:
+        with self._watching():
+            if self._is_paused:
+                self.vmm.resume()
+                self._is_paused = False
+            if self._channel is None:
+                self._greet(SILENCE_SECONDS)
+
+    def save(self, folder: Path, labels: dict[str, str] | None = None) -> Bundle:
+        """Pause the VM and write it to an empty folder. If that fails, the VM is unharmed."""
+        self.pause()
+        bundle = Bundle(folder)
+        try:
+            with host_errors("take a snapshot"):
+                self.vmm.save(bundle.state)
+                layer.pack(self._folder / "disk", bundle.disk)
+                for name in SHARED_FILES:
+                    sparse.share(self._folder / name, folder / name)
+                platform = self._backend.platform()
+                return bundle.seal(
+                    Manifest(platform=platform, shape=self._shape, labels=labels or {})
+                )
+        except HostError as error:
+            if self.vmm.has_exited():
+                self._fail(error)
+            raise
+
+    def close(self) -> None:
+        self._failure = InvalidState("the sandbox is closed")
+        self._release()
+
+    @classmethod
+    @contextmanager
+    def _starting(cls, backend: Backend, cache: Cache, shape: Shape) -> Iterator[Self]:
+        with host_errors("start a VM"), ExitStack() as undo:
+            self = cls(backend, cache, shape)
+            undo.callback(self.close)
+            yield self
+            undo.pop_all()
+
+    def _greet(self, seconds: float) -> None:
+        """Connect to the agent, and give it the time and fresh entropy."""
+        deadline = time.monotonic() + seconds
+        while True:
+            self._connection.close()
+            try:
+                channel = Channel(self.vmm.connect())
+                self._connection.callback(channel.close)
+                _set_clock(channel, deadline)
+            except (ConnectionError, TimeoutError):
+                # The agent may not listen yet, or the guest may still be dropping old connections.
+                if self.vmm.has_exited() or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+            else:
+                self._channel = channel
+                return
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        if os.getpid() != self._owner:
+            raise InvalidState("a sandbox cannot be used in a forked process: pass it a snapshot")
+        if self._failure:
+            raise type(self._failure)(*self._failure.args)
+        try:
+            yield
+        except (OSError, wire.ProtocolError) as error:
+            self._fail(error)
+
+    def _fail(self, cause: Exception) -> NoReturn:
+        """Decide whose fault it is. It is the guest's unless the host has evidence otherwise."""
+        if self._failure is None:
+            if isinstance(cause, wire.ProtocolError):
+                symptom = f"the guest sent {cause}"
+            else:
+                symptom = (
+                    f"the guest {'fell silent' if isinstance(cause, TimeoutError) else 'crashed'}"
+                )
+            self._failure = self.vmm.host_fault() or GuestError(symptom)
+            self._release()
+        raise type(self._failure)(*self._failure.args) from cause
+
+
+def _set_clock(channel: Channel, deadline: float) -> None:
+    """The clock ends up late by the time that the request took, so a slow one is repeated."""
+    for _ in range(3):
+        sent = time.monotonic()
+        channel.exchange(wire.Wake(time.time_ns(), os.urandom(32)), deadline - sent)
+        if time.monotonic() - sent < _CLOCK_TOLERANCE_SECONDS:
+            return
+
+
+def _release(resources: ExitStack, owner: int) -> None:
+    if os.getpid() == owner:
+        resources.close()

@@ -1,0 +1,199 @@
+"""The public face of one VM."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn, Self
+
+from agentenv_gym.errors import InvalidArgument, InvalidState, host_errors
+from agentenv_gym.guest import protocol as wire
+from agentenv_gym.sandbox import arguments, files
+from agentenv_gym.sandbox.bundle import Bundle
+from agentenv_gym.sandbox.machine import Machine
+from agentenv_gym.sandbox.result import Result
+from agentenv_gym.sandbox.snapshot import Snapshot, checked_labels
+from agentenv_gym.sandbox.template import booted_template
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage import scratch
+from agentenv_gym.storage.cache import Cache
+from agentenv_gym.vmm import open_backend
+
+
+class Sandbox:
+    """A microVM that runs commands, and can be snapshotted and forked with its processes alive.
+
+    Calls from several threads take turns. `HostError` and `GuestError` mean that the VM is lost.
+
+    Example:
+        >>> with Sandbox() as box:
+        ...     _ = box.shell("greeting=hello")
+        ...     (twin,) = box.fork(1)
+        >>> twin.shell("echo $greeting").output
+        'hello\\n'
+    """
+
+    _machine: Machine
+    _suspended: "tuple[Bundle, weakref.finalize[Any, Any]] | None" = None
+
+    def __init__(self, image: str | None = None, **settings: Any) -> None:
+        """Start a VM. The first one on a host builds the guest, which takes about a minute."""
+        if image is not None:
+            raise InvalidArgument(f"image={image!r}: this release has only the default image")
+        loaded = Settings.load(**settings)
+        self._start(booted_template(loaded), loaded)
+
+    @classmethod
+    def restore(cls, snapshot: Snapshot | str, **settings: Any) -> Self:
+        """Start a VM from a snapshot or its id. It has the CPUs, memory and disk that it had."""
+        loaded = Settings.load(**settings)
+        found = Snapshot._find(snapshot, loaded)
+        return cls._from_bundle(found._open(), loaded.with_defaults(**dict(found._settings)))
+
+    def shell(self, script: str, timeout: float | None = None) -> Result:
+        """Run a script in the persistent shell. `timeout` defaults to `step_timeout`."""
+        seconds = arguments.timeout(self._settings.step_timeout if timeout is None else timeout)
+        limit = self._settings.max_output_bytes
+        request = wire.RunInShell(arguments.script(script), seconds, limit)
+        with self._using() as machine:
+            return Result._from_guest(machine.call(request, wire.Output, seconds), limit)
+
+    def run(
+        self,
+        command: str,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
+        timeout: float = 60,
+    ) -> Result:
+        """Run a command in a fresh shell, which shares no state with the persistent one.
+
+        Args:
+            command: A shell script.
+            cwd: Where to run it. The default is the working folder that the sandbox began with.
+            env: Variables to add to the image's.
+            user: A name or a number, with an optional `:group`. The default is root.
+            timeout: Seconds after which the command and its children are killed.
+        """
+        limit = self._settings.max_output_bytes
+        request = wire.RunProcess(
+            script=arguments.command(command),
+            cwd="" if cwd is None else arguments.path(cwd),
+            env=arguments.variables(env or {}),
+            user="" if user is None else str(user),
+            timeout=arguments.timeout(timeout),
+            output_limit=limit,
+        )
+        with self._using() as machine:
+            return Result._from_guest(machine.call(request, wire.Output, timeout), limit)
+
+    def read_file(self, path: str | os.PathLike[str]) -> bytes:
+        """Return a regular file of up to 256 MiB."""
+        with self._using() as machine:
+            return files.read_file(machine, arguments.path(path))
+
+    def write_file(self, path: str | os.PathLike[str], data: bytes | str) -> None:
+        """Write a file of up to 256 MiB, making its folder if need be. Text is written as UTF-8."""
+        with self._using() as machine:
+            files.write_file(machine, arguments.path(path), arguments.contents(data))
+
+    def snapshot(self, labels: Mapping[str, str] | None = None) -> Snapshot:
+        """Save memory, processes and disk. The sandbox carries on."""
+        with self._saved(checked_labels(labels)) as bundle:
+            return Snapshot._register(bundle, self._settings)
+
+    def fork(self, count: int) -> list[Self]:
+        """Start `count` independent copies of this sandbox, running processes included."""
+        arguments.count(count)
+        with self._saved() as bundle:
+            return self._many_from_bundle(bundle, self._settings, count)
+
+    def pause(self) -> None:
+        """Stop the VM's CPUs until the next call."""
+        with self._lock:
+            if not self._suspended:
+                with self._using() as machine:
+                    machine.pause()
+
+    def suspend(self) -> None:
+        """Save the VM and end its process, which frees its memory, until the next call."""
+        with self._lock, host_errors("suspend a VM"), ExitStack() as undo:
+            if self._suspended:
+                return
+            with self._using() as machine:
+                folder = scratch.new_folder(self._cache.scratch_root, "suspended")
+                discard = weakref.finalize(self, scratch.remove_own, folder)
+                undo.callback(machine.wake)
+                undo.callback(discard)
+                self._suspended = machine.save(folder), discard
+                undo.pop_all()
+                machine.close()
+
+    def close(self) -> None:
+        """End the VM at once, even while another thread waits for it. Closing twice is harmless."""
+        self._is_closed = True
+        self._machine.close()
+        if suspended := self._suspended:
+            suspended[1]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidState("a Sandbox cannot be pickled or copied: use its snapshot() or fork()")
+
+    @classmethod
+    def _from_bundle(cls, bundle: Bundle, settings: Settings) -> Self:
+        self = cls.__new__(cls)
+        self._start(bundle, settings)
+        return self
+
+    @classmethod
+    def _many_from_bundle(cls, bundle: Bundle, settings: Settings, count: int) -> list[Self]:
+        """Start all of the sandboxes, or none."""
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            starts = [threads.submit(cls._from_bundle, bundle, settings) for _ in range(count)]
+        with ExitStack() as undo:
+            for start in starts:
+                if not start.exception():
+                    undo.callback(start.result().close)
+            started = [start.result() for start in starts]
+            undo.pop_all()
+        return started
+
+    def _start(self, bundle: Bundle, settings: Settings) -> None:
+        self._settings = settings
+        self._cache = Cache(settings.cache_dir)
+        self._lock = threading.RLock()
+        self._is_closed = False
+        self._machine = Machine.restore(open_backend(settings), self._cache, bundle)
+
+    @contextmanager
+    def _using(self) -> Iterator[Machine]:
+        """Take this sandbox's turn, and yield its VM, restored if it was suspended."""
+        with self._lock:
+            if self._suspended and not self._is_closed:
+                bundle, discard = self._suspended
+                self._machine = Machine.restore(open_backend(self._settings), self._cache, bundle)
+                self._suspended = None
+                discard()
+            if self._is_closed:
+                self._machine.close()
+                raise InvalidState("the sandbox is closed")
+            yield self._machine
+
+    @contextmanager
+    def _saved(self, labels: dict[str, str] | None = None) -> Iterator[Bundle]:
+        """Save the VM to a folder that lasts as long as the block. The VM runs on meanwhile."""
+        with host_errors("take a snapshot"), self._cache.temporary_folder() as folder:
+            with self._using() as machine:
+                try:
+                    bundle = machine.save(folder, labels)
+                finally:
+                    machine.wake()
+            yield bundle

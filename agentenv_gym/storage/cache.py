@@ -1,0 +1,63 @@
+"""The cache folder: things that are built once, and the scratch space of running processes."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from agentenv_gym.errors import host_errors
+from agentenv_gym.storage import scratch
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+
+    @property
+    def scratch_root(self) -> Path:
+        return self.root / "scratch"
+
+    def entry(self, kind: str, inputs: object) -> Path:
+        """Return where the thing built from `inputs` belongs. They are JSON values or bytes."""
+        text = json.dumps(inputs, sort_keys=True, default=lambda b: hashlib.sha256(b).hexdigest())
+        return self.root / kind / hashlib.sha256(text.encode()).hexdigest()[:24]
+
+    def build_once(self, entry: Path, build: Callable[[Path], None]) -> Path:
+        """Return `entry`, after having `build` fill it if nobody has yet.
+
+        Of several processes, one builds and the others wait. An entry appears whole or not at all.
+        """
+        with host_errors(f"write to the cache {self.root}"):
+            if entry.exists():
+                return entry
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(entry.with_suffix(".lock")):
+                if not entry.exists():
+                    with self.temporary_folder() as folder:
+                        build(folder)
+                        publish(folder, entry)
+        return entry
+
+    def temporary_folder(self) -> AbstractContextManager[Path]:
+        return scratch.temporary_folder(self.scratch_root)
+
+
+def publish(folder: Path, target: Path) -> None:
+    """Move a folder into place, so that it is whole there even after a power cut."""
+    for path in (*folder.iterdir(), folder):
+        _sync(path)
+    folder.rename(target)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,7 @@
+"""Tasks in Harbor's folder format, and their grading."""
+
+from agentenv_gym.tasks.grading import Grade
+from agentenv_gym.tasks.suites import load_tasks
+from agentenv_gym.tasks.task import Task
+
+__all__ = ["Grade", "Task", "load_tasks"]

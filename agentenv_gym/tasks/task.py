@@ -1,0 +1,90 @@
+"""One task, read from its folder."""
+
+import functools
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from agentenv_gym.errors import InvalidTask
+from agentenv_gym.sandbox.files import Entry, host_tree
+from agentenv_gym.tasks.config import UNSUPPORTED_FIELDS, UNSUPPORTED_FILES, TaskConfig
+
+
+@dataclass(frozen=True)
+class Task:
+    """A task.
+
+    Attributes:
+        id: The name of its folder.
+        instruction: What the policy is told, as the first observation.
+        metadata: The `[metadata]` table of its task.toml.
+    """
+
+    id: str
+    instruction: str = field(repr=False)
+    metadata: Mapping[str, Any] = field(repr=False, compare=False)
+    _folder: Path = field(repr=False)
+    _config: TaskConfig = field(repr=False, compare=False)
+
+    @classmethod
+    def _load(cls, folder: Path) -> Self:
+        config = _read_config(folder / "task.toml")
+        for name in UNSUPPORTED_FILES:
+            if (folder / name).exists():
+                raise InvalidTask(f"{folder / name}: this release has only the default image")
+        instruction = _read_text(folder / "instruction.md").strip()
+        if not instruction:
+            raise InvalidTask(f"{folder / 'instruction.md'} is empty")
+        return cls(folder.name, instruction, config.metadata, folder.resolve(), config)
+
+    def _solution(self) -> str:
+        return _read_text(self._folder / "solution" / "solve.sh")
+
+    def _files(self, name: str) -> list[Entry]:
+        """Return one of the task's folders, with Windows line ends taken out of its scripts."""
+        try:
+            entries = host_tree(self._folder / name)
+        except OSError as error:
+            raise InvalidTask(f"cannot read task {self.id!r}: {error}") from error
+        return [_unix_script(x) if x.path in ("setup.sh", "test.sh") else x for x in entries]
+
+
+def _unix_script(entry: Entry) -> Entry:
+    data = (entry.data or b"").removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    return Entry(entry.path, entry.mode, data)
+
+
+def _read_config(path: Path) -> TaskConfig:
+    try:
+        table = tomllib.loads(_read_text(path))
+        config = TaskConfig.model_validate(table)
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidTask(f"{path} is not valid TOML: {error}") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name, reason = ".".join(map(str, problem["loc"])), problem["msg"]
+        reason = reason.removeprefix("Value error, ")
+        raise InvalidTask(f"{path}: {name} = {problem['input']!r}: {reason}") from None
+    for name in UNSUPPORTED_FIELDS:
+        if functools.reduce(_member, name.split("."), table):
+            raise InvalidTask(f"{path}: {name} is not supported by this release")
+    return config
+
+
+def _member(table: Any, key: str) -> Any:
+    return table.get(key) if isinstance(table, dict) else None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise InvalidTask(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InvalidTask(
+            f"{path} is not UTF-8 (at byte {error.start}): save it as UTF-8"
+        ) from None

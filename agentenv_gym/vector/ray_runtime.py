@@ -1,0 +1,125 @@
+"""Joining a running Ray, or starting a private one that stays on loopback and ends with us."""
+
+import logging
+import os
+import stat
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import ray
+from ray._private import ray_constants
+from ray._private.utils import read_ray_address
+
+from agentenv_gym.errors import HostError, SetupError
+from agentenv_gym.host import children
+from agentenv_gym.storage import scratch
+
+_PRIVATE_VARIABLES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+_OBJECT_STORE_BYTES = 256 << 20
+# Ray puts sockets 70 characters deep in its folder, and a socket's path may have 107.
+_MAX_TEMP_PATH_LENGTH = 8
+
+_lock = threading.RLock()
+_users = 0
+_ours = ExitStack()
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    """Have Ray running for the block. One that we started ends with the last such block."""
+    global _users
+    with _lock:
+        if not ray.is_initialized():
+            _ours.close()
+            _start()
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _ours.close()
+
+
+def _start() -> None:
+    try:
+        address = os.environ.get("RAY_ADDRESS") or read_ray_address() or "local"
+        if address == "local":
+            _start_private()
+        else:
+            ray.init(address, logging_level=logging.WARNING)
+        _ours.callback(_shut_down, ray.get_runtime_context().get_node_id())
+    except Exception as error:
+        _ours.close()
+        raise HostError(f"cannot start or join Ray: {error}") from error
+
+
+def _start_private() -> None:
+    home = scratch.own_folder(_temp_root())
+    _ours.callback(scratch.remove, home)
+    # Without this file Ray asks cloud metadata addresses where it is, even with statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    # This process remembers Ray's access token, so every Ray that it starts must share one.
+    with suppress(OSError):
+        (Path.home() / ".ray").mkdir(mode=0o700, exist_ok=True)
+        (home / ".ray").symlink_to(Path.home() / ".ray")
+    # Ray reads the variable when it is imported, which the user may have done long ago.
+    _ours.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    # Under `uv run`, Ray would upload the working folder and build a new environment for it.
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+
+    def start() -> None:
+        ray.init(
+            "local",
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+            _temp_dir=str(home),
+        )
+
+    # Packages under ~/.local must still be found when HOME is elsewhere.
+    user_base = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
+    with _variables({**_PRIVATE_VARIABLES, "HOME": str(home), "PYTHONUSERBASE": user_base}):
+        if threading.current_thread() is threading.main_thread():
+            start()
+        else:
+            children.on_lasting_thread(start).result()
+
+
+def _shut_down(node_id: str) -> None:
+    """Leave Ray, unless the user has meanwhile replaced ours with one of their own."""
+    if ray.is_initialized() and ray.get_runtime_context().get_node_id() == node_id:
+        ray.shutdown()
+
+
+def _temp_root() -> Path:
+    parent = tempfile.gettempdir()
+    root = Path(parent if len(parent) <= _MAX_TEMP_PATH_LENGTH else "/tmp", f"aeg-{os.getuid()}")
+    root.mkdir(mode=0o700, exist_ok=True)
+    status = root.lstat()
+    if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
+        raise SetupError(f"{root} belongs to another user: remove it")
+    return root
+
+
+@contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

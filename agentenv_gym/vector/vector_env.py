@@ -1,0 +1,273 @@
+"""A Gymnasium `VectorEnv` whose sub-environments are microVMs owned by Ray actors."""
+
+import numbers
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from agentenv_gym.env.registration import SHELL_ID, register
+from agentenv_gym.errors import HostError, InvalidArgument, InvalidState
+from agentenv_gym.images.build import build_guest
+from agentenv_gym.sandbox import Snapshot
+from agentenv_gym.sandbox.arguments import count
+from agentenv_gym.sandbox.snapshot import checked_labels
+from agentenv_gym.storage.cache import Cache
+from agentenv_gym.tasks import Grade, load_tasks
+from agentenv_gym.vector import batches
+from agentenv_gym.vector.dispatcher import Dispatcher
+from agentenv_gym.vector.slot import Transition, core_of
+from agentenv_gym.vector.wrapper_state import AnyEnv
+from agentenv_gym.vmm import open_backend
+
+
+class AgentVectorEnv(VectorEnv[Any, Any, Any]):
+    """Runs `num_envs` copies of an AgentEnv env, wrapped or subclassed, on Ray.
+
+    Example:
+        >>> envs = AgentVectorEnv(lambda: gym.make("AgentEnv/Shell-v0"), num_envs=2)
+        >>> _ = envs.reset(seed=0)
+        >>> _ = envs.step(["name=left", "name=right"])
+        >>> _ = envs.fork([1, 0])
+        >>> list(envs.step(["echo $name"] * 2)[0])
+        ['right\\n', 'left\\n']
+        >>> envs.close()
+    """
+
+    def __init__(
+        self,
+        env_fn: Callable[[], AnyEnv],
+        num_envs: int,
+        *,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    ) -> None:
+        """Call `env_fn` once here, for its spaces and settings, and once in each slot."""
+        self.num_envs = count(num_envs, "num_envs", least=1)
+        self.autoreset_mode = _autoreset_mode(autoreset_mode)
+        if not callable(env_fn):
+            raise InvalidArgument(f"env_fn must be a function that makes an env, not {env_fn!r}")
+        env = env_fn()
+        self._model = core_of(env)
+        with closing(env):
+            self.metadata = {**env.metadata, "autoreset_mode": self.autoreset_mode}
+            self.render_mode = env.render_mode
+            self.single_observation_space = env.observation_space
+            self.single_action_space = env.action_space
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        # Here a missing program is one error, and the guest's first build shows its progress.
+        settings = self._model._settings
+        open_backend(settings)
+        build_guest(Cache(settings.cache_dir))
+
+        from agentenv_gym.vector.pool import Pool
+
+        self._pool = Pool(env_fn, self.num_envs, settings.vms_per_actor)
+        self._release = weakref.finalize(self, self._pool.close)
+        blank = batches.no_observation(self.single_observation_space)
+        self._slots = Dispatcher(self._pool, self.num_envs, self.autoreset_mode, blank)
+
+    def reset(
+        self,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset all slots, or those in `options["reset_mask"]`. Slot i gets `seed + i`.
+
+        The options `task` and `snapshot` take one value, or one per slot. A slot that is busy is
+        waited for, and its result dropped.
+        """
+        self._check_open()
+        seeds, each = batches.seeds(seed, self.num_envs), batches.options(options, self.num_envs)
+        slots = batches.masked_slots(options, self.num_envs)
+        self._reset_now(self._checked({slot: (seeds[slot], each[slot]) for slot in slots}))
+        return self._latest(slots)
+
+    def step(self, actions: Any) -> batches.Steps:
+        """Step every slot, and wait for all."""
+        slots = self._ids(None)
+        self._slots.step(self._actions(actions, slots), batched=True)
+        return self._steps(self._slots.wait(slots, len(slots)))
+
+    def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
+        """Start a step in each of these idle slots. `recv` returns the results."""
+        self._slots.step(self._actions(actions, self._ids(env_ids)), batched=False)
+
+    def send_reset(
+        self, env_ids: Iterable[int] | None = None, options: dict[str, Any] | None = None
+    ) -> None:
+        """Start a reset in each of these idle slots. Per-slot options follow `env_ids`."""
+        slots = self._ids(env_ids)
+        each = batches.options(options, len(slots))
+        arguments = {slot: (None, own) for slot, own in zip(slots, each, strict=True)}
+        self._slots.reset(self._checked(arguments), batched=False)
+
+    def recv(self, min_count: int = 1, timeout: float | None = None) -> batches.Steps:
+        """Return every result that is ready, once there are `min_count` or `timeout` has passed.
+
+        Rows are sorted by `info["env_id"]`. After a timeout there may be none.
+        """
+        self._check_open()
+        busy = self._slots.busy_slots()
+        if not (timeout is None or (isinstance(timeout, numbers.Real) and 0 <= timeout < 1e9)):
+            raise InvalidArgument(f"timeout must be None or a number of seconds, not {timeout!r}")
+        if count(min_count, "min_count") > len(busy) and timeout is None:
+            raise InvalidState(f"recv would wait for ever: {len(busy)} of {min_count} were sent")
+        ready = self._slots.wait(busy, min(min_count, len(busy)), timeout)
+        observations, rewards, terminated, truncated, info = self._steps(ready)
+        info |= {"env_id": np.array(ready, dtype=int), "_env_id": np.ones(len(ready), dtype=bool)}
+        return observations, rewards, terminated, truncated, info
+
+    def fork(self, sources: Sequence[int]) -> tuple[Any, dict[str, Any]]:
+        """Make slot i a copy of slot `sources[i]`, all at once, and return each one's last view.
+
+        An overwritten episode is dropped ungraded. Each slot keeps its own random generator.
+        """
+        self._check_open()
+        named = batches.slot_ids(sources, self.num_envs, "sources", unique=False)
+        each = batches.spread(named, self.num_envs, "sources")
+        moves = {slot: source for slot, source in enumerate(each) if source != slot}
+        self._slots.check(moves)
+        origins = sorted(set(moves.values()))
+        with ExitStack() as stack:
+            saved = dict(zip(origins, self.snapshot(origins), strict=True))
+            for snapshot in saved.values():
+                stack.callback(snapshot.delete)
+            self._reset_now({slot: (None, {"snapshot": saved[x]}) for slot, x in moves.items()})
+        return self._latest(range(self.num_envs))
+
+    def snapshot(
+        self, env_ids: Iterable[int] | None = None, labels: Mapping[str, str] | None = None
+    ) -> list[Snapshot]:
+        """Save the running episodes of these idle slots, with the state of their wrappers."""
+        slots = self._ids(env_ids)
+        self._slots.check(slots, running=True)
+        outcomes = self._pool.call(dict.fromkeys(slots, ("snapshot", (checked_labels(labels),))))
+        with ExitStack() as undo:
+            for outcome in outcomes.values():
+                if not outcome.error:
+                    undo.callback(outcome.value.delete)
+                    outcome.value._adopt()
+            snapshots = [outcomes[slot].get() for slot in slots]
+            undo.pop_all()
+        return snapshots
+
+    def grade(self, env_ids: Iterable[int] | None = None) -> list[Grade]:
+        """Grade these idle slots as they stand. Their episodes go on."""
+        slots = self._ids(env_ids)
+        self._slots.check(slots, begun=True)
+        return self._ask("grade", dict.fromkeys(slots, ()))
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method in every slot, or read the attribute if it is not callable."""
+        if name in ("reset", "step", "close"):
+            raise InvalidArgument(f"call({name!r}) would bypass the vector env: use its {name}()")
+        return tuple(self._ask("call", dict.fromkeys(self._ids(None), (name, args, kwargs))))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute in every slot. A list or a tuple gives one value per slot."""
+        slots = self._ids(None)
+        is_per_slot = isinstance(values, list | tuple)
+        each = batches.spread(
+            values if is_per_slot else [values] * len(slots), len(slots), "values"
+        )
+        self._ask("set_attr", {slot: (name, each[slot]) for slot in slots})
+        for slot in slots:
+            self._pool.heritages[slot].attributes[name] = each[slot]
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """Copies of the slots' generators."""
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
+
+    def close_extras(self, **kwargs: Any) -> None:
+        # Gymnasium 1.2 closes an env from `__del__`, even one whose constructor raised.
+        if hasattr(self, "_release"):
+            self._release()
+
+    def __enter__(self) -> "AgentVectorEnv":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _checked(self, resets: dict[int, tuple[Any, Any]]) -> dict[int, tuple[Any, Any]]:
+        """Refuse an unknown task or snapshot here, before any slot has changed."""
+        for _, options in resets.values():
+            self._model._chosen_start(options)
+        return resets
+
+    def _reset_now(self, resets: Mapping[int, tuple[Any, Any]]) -> None:
+        self._slots.discard(resets)
+        self._slots.reset(resets, batched=True)
+        for slot, outcome in zip(resets, self._slots.discard(resets), strict=True):
+            start: Transition = outcome.get()
+            if start.is_last:
+                raise HostError(f"cannot reset slot {slot}: {start.info['error']}")
+
+    def _latest(self, informed: Iterable[int]) -> tuple[Any, dict[str, Any]]:
+        rows = [self._slots.last(slot) for slot in range(self.num_envs)]
+        infos = batches.infos({slot: rows[slot] for slot in informed}, self.num_envs)
+        return batches.observations(self.single_observation_space, rows), infos
+
+    def _steps(self, slots: list[int]) -> batches.Steps:
+        return batches.steps(self.single_observation_space, self._slots.take(slots))
+
+    def _ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+        outcomes = self._pool.call({slot: (method, own) for slot, own in arguments.items()})
+        return [outcomes[slot].get() for slot in arguments]
+
+    def _actions(self, actions: Any, slots: list[int]) -> dict[int, Any]:
+        return batches.actions(actions, slots, self.single_action_space, self.action_space)
+
+    def _ids(self, env_ids: Iterable[int] | None) -> list[int]:
+        self._check_open()
+        return batches.slot_ids(env_ids, self.num_envs, "env_ids")
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise InvalidState("the vector env is closed")
+
+
+def make_shell_envs(
+    num_envs: int,
+    *,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    max_episode_steps: int | None = None,
+    tasks: Any = "shell-basics",
+    **keywords: Any,
+) -> AgentVectorEnv:
+    """The entry point of `gym.make_vec`."""
+    if max_episode_steps not in (None, -1):
+        keywords["max_episode_steps"] = count(max_episode_steps, "max_episode_steps", least=1)
+    loaded = load_tasks(tasks)
+
+    def env_fn() -> AnyEnv:
+        register()
+        return gym.make(SHELL_ID, tasks=loaded, **keywords)
+
+    return AgentVectorEnv(env_fn, num_envs, autoreset_mode=autoreset_mode)
+
+
+def _autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        choices = [each.value for each in AutoresetMode]
+        raise InvalidArgument(f"autoreset_mode must be one of {choices}, not {mode!r}") from None

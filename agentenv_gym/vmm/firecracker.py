@@ -1,0 +1,149 @@
+"""Firecracker on KVM, driven through its API socket."""
+
+import http.client
+import json
+import os
+import socket
+import time
+from pathlib import Path
+
+from agentenv_gym.errors import HostError, SetupError
+from agentenv_gym.guest.protocol import VSOCK_PORT
+from agentenv_gym.host import cpu
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage import layer, sparse
+from agentenv_gym.storage.cache import Cache
+from agentenv_gym.vmm import firecracker_release as release
+from agentenv_gym.vmm.interface import (
+    BASE_MEMORY,
+    CONTROL_TIMEOUT_SECONDS,
+    DRIVES,
+    KERNEL_ARGUMENTS,
+    SavedState,
+    Shape,
+    Vmm,
+)
+
+_API = "api.sock"
+_VSOCK = "vsock.sock"
+# A sparse file of all that differs from the base memory. Each diff snapshot merges into it.
+_CHANGES = "changes"
+_VSOCK_TIMEOUT_SECONDS = 10.0
+
+
+class Firecracker:
+    def __init__(self, settings: Settings) -> None:
+        if problem := cpu.kvm_problem():
+            raise SetupError(f"cannot start Firecracker: {problem}. Run: agentenv-gym doctor")
+        self._program = release.require(settings)
+        self._cache = Cache(settings.cache_dir)
+
+    @property
+    def kernel_arguments(self) -> str:
+        return f"{KERNEL_ARGUMENTS} AGENT_LINK=vsock reboot=k i8042.noaux"
+
+    def platform(self) -> dict[str, str]:
+        return {
+            "backend": "firecracker",
+            "vmm": release.snapshot_format(self._program),
+            "cpu": cpu.model(),
+            "host_kernel": os.uname().release,
+        }
+
+    def boot(self, folder: Path, shape: Shape, kernel: Path, initramfs: Path) -> Vmm:
+        if not sparse.has_exact_holes(folder):
+            raise SetupError(
+                f"Firecracker's snapshots need exact sparse files, which {self._cache.root} lacks. "
+                "Set cache_dir to a folder on ext4, XFS or uncompressed btrfs."
+            )
+        vmm = _FirecrackerProcess(folder)
+        with vmm.starting():
+            sparse.write(folder / _CHANGES, [], size=shape.memory_bytes)
+            vmm.launch(self._program)
+            size = {"vcpu_count": shape.vcpus, "mem_size_mib": shape.memory_mib}
+            vmm.request("PUT", "/machine-config", **size, track_dirty_pages=True)
+            files = {"kernel_image_path": str(kernel), "initrd_path": str(initramfs)}
+            vmm.request("PUT", "/boot-source", **files, boot_args=self.kernel_arguments)
+            # The paths are saved with the VM. Being relative, they name each clone's own files.
+            for name, access in DRIVES.items():
+                flags = {"is_root_device": False, "is_read_only": access == "read-only"}
+                vmm.request("PUT", f"/drives/{name}", drive_id=name, path_on_host=name, **flags)
+            vmm.request("PUT", "/vsock", guest_cid=3, uds_path=_VSOCK)
+            vmm.request("PUT", "/actions", action_type="InstanceStart")
+        return vmm
+
+    def restore(self, folder: Path, shape: Shape, state: SavedState) -> Vmm:
+        vmm = _FirecrackerProcess(folder)
+        with vmm.starting():
+            layer.unpack(state.memory_changes, folder / _CHANGES)
+            memory = {"backend_type": "File", "backend_path": str(self._whole(folder, state))}
+            vmm.launch(self._program)
+            files = {"snapshot_path": str(state.devices), "mem_backend": memory}
+            vmm.request("PUT", "/snapshot/load", **files, track_dirty_pages=True)
+        return vmm
+
+    def _whole(self, folder: Path, state: SavedState) -> Path:
+        """Return the saved memory as the one file that Firecracker wants, which clones share."""
+
+        def build(target: Path) -> None:
+            sparse.copy(folder / BASE_MEMORY, target / "memory")
+            sparse.write(target / "memory", layer.read(state.memory_changes))
+
+        if next(layer.read(state.memory_changes), None) is None:
+            return folder / BASE_MEMORY
+        return self._cache.build_once(state.memory_changes.parent / "whole", build) / "memory"
+
+
+class _FirecrackerProcess(Vmm):
+    def launch(self, program: Path) -> None:
+        # A socket's path may have 107 bytes, so ours go through a descriptor of the folder.
+        handle = os.open(self._folder, os.O_PATH)
+        self._resources.callback(os.close, handle)
+        self._short_folder = f"/proc/self/fd/{handle}"
+        self._launch([program, "--api-sock", _API, "--level", "Warning"])
+        deadline = time.monotonic() + CONTROL_TIMEOUT_SECONDS
+        # Firecracker gives no sign when it starts to listen.
+        while True:
+            try:
+                self._dial(_API, CONTROL_TIMEOUT_SECONDS).close()
+                return
+            except (FileNotFoundError, ConnectionRefusedError):
+                if self._wait_for_exit(0.001) is not None or time.monotonic() > deadline:
+                    raise
+
+    def request(self, method: str, path: str, **body: object) -> None:
+        connection = http.client.HTTPConnection("firecracker")
+        with self._dial(_API, CONTROL_TIMEOUT_SECONDS) as connection.sock:
+            try:
+                connection.request(method, path, json.dumps(body))
+                with connection.getresponse() as response:
+                    status, text = response.status, response.read().decode(errors="replace")
+            except http.client.HTTPException as error:
+                raise ConnectionResetError(f"Firecracker broke off its reply: {error}") from error
+        if status >= http.client.BAD_REQUEST:
+            raise HostError(f"Firecracker refused {path}: {text}")
+
+    def connect(self) -> socket.socket:
+        with self._dial(_VSOCK, _VSOCK_TIMEOUT_SECONDS) as connection:
+            connection.sendall(f"CONNECT {VSOCK_PORT}\n".encode())
+            # The agent says nothing until it is asked, so this reads the one line and no more.
+            if not connection.recv(64).startswith(b"OK "):
+                raise ConnectionRefusedError("the guest agent is not listening")
+            return connection.dup()
+
+    def pause(self) -> None:
+        self.request("PATCH", "/vm", state="Paused")
+
+    def resume(self) -> None:
+        self.request("PATCH", "/vm", state="Resumed")
+
+    def save(self, state: SavedState) -> None:
+        files = {"snapshot_path": str(state.devices), "mem_file_path": _CHANGES}
+        self.request("PUT", "/snapshot/create", **files, snapshot_type="Diff")
+        layer.pack(self._folder / _CHANGES, state.memory_changes)
+
+    def _dial(self, name: str, timeout: float) -> socket.socket:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(timeout)
+            connection.connect(f"{self._short_folder}/{name}")
+            return connection.dup()

@@ -1,0 +1,114 @@
+"""Finding the Firecracker binary, and installing an official release."""
+
+import functools
+import hashlib
+import http.client
+import io
+import re
+import tarfile
+import urllib.request
+import zlib
+from pathlib import Path
+
+from agentenv_gym.errors import InvalidArgument, SetupError
+from agentenv_gym.host import programs, progress
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage.cache import Cache
+
+RELEASES = "https://github.com/firecracker-microvm/firecracker/releases"
+# Before 1.17, vsock hangs after a plain pause and resume.
+DEFAULT_VERSION = "1.17.0"
+_OLDEST_VERSION = (1, 17)
+_PURPOSE = "install Firecracker"
+
+
+def locate(settings: Settings) -> Path | None:
+    """Return the binary that the settings name, or else the one on PATH, or else our own."""
+    if settings.firecracker:
+        return settings.firecracker
+    if on_path := programs.locate("firecracker"):
+        return Path(on_path).absolute()
+    installed = _installed(settings)
+    return installed if installed.exists() else None
+
+
+def require(settings: Settings) -> Path:
+    program = locate(settings)
+    if program is None:
+        raise SetupError("cannot start a VM: firecracker is missing. Run: agentenv-gym setup")
+    version(program)
+    return program
+
+
+@functools.cache
+def version(program: Path) -> str:
+    """Return the binary's version, or raise if it is too old."""
+    text = programs.run([program, "--version"], "run Firecracker")
+    found = re.search(r"Firecracker v((\d+)\.(\d+)\S*)", text)
+    if not found:
+        raise SetupError(f"{program} is not Firecracker: its version is {text.strip()!r}")
+    if (int(found[2]), int(found[3])) < _OLDEST_VERSION:
+        raise SetupError(f"Firecracker 1.17 or later is needed, and {program} is {found[1]}")
+    return found[1]
+
+
+@functools.cache
+def snapshot_format(program: Path) -> str:
+    return programs.run([program, "--snapshot-version"], "run Firecracker").split()[0]
+
+
+def install(
+    settings: Settings,
+    release: str = DEFAULT_VERSION,
+    sha256: str | None = None,
+    releases_url: str = RELEASES,
+) -> Path:
+    """Download a release, and check it against `sha256` or else the checksum published with it."""
+    if sha256 is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", sha256):
+        raise InvalidArgument(f"a SHA-256 checksum has 64 hexadecimal digits, unlike {sha256!r}")
+    tag = f"v{release.removeprefix('v')}"
+    name = f"firecracker-{tag}-x86_64"
+    url = f"{releases_url.rstrip('/')}/download/{tag}/{name}.tgz"
+    with progress.working(f"Downloading Firecracker {tag}"):
+        expected = sha256 or _download(f"{url}.sha256.txt")[:64].decode(errors="replace")
+        archive = _download(url)
+    actual = hashlib.sha256(archive).hexdigest()
+    if actual != expected.lower():
+        raise SetupError(f"cannot {_PURPOSE}: the checksum of {url} is {actual}, not {expected}")
+    target = _installed(settings)
+    with Cache(settings.cache_dir).temporary_folder() as folder:
+        binary = folder / "firecracker"
+        binary.write_bytes(_member(archive, f"release-{tag}-x86_64/{name}"))
+        binary.chmod(0o755)
+        version(binary)
+        target.parent.mkdir(exist_ok=True)
+        binary.replace(target)
+    version.cache_clear()
+    snapshot_format.cache_clear()
+    return target
+
+
+def _installed(settings: Settings) -> Path:
+    return settings.cache_dir / "bin" / "firecracker"
+
+
+def _download(url: str) -> bytes:
+    try:
+        with urllib.request.urlopen(url, timeout=60) as response:
+            return bytes(response.read())
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise SetupError(
+            f"cannot {_PURPOSE}: {url}: {error}. Choose another release with "
+            "--firecracker-version, or name a binary in AGENTENV_FIRECRACKER."
+        ) from error
+
+
+def _member(archive: bytes, name: str) -> bytes:
+    try:
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            file = tar.extractfile(name)
+            if file is None:
+                raise KeyError(name)
+            return file.read()
+    except (KeyError, EOFError, tarfile.TarError, zlib.error) as error:
+        raise SetupError(f"cannot {_PURPOSE}: the archive holds no {name}") from error

@@ -1,0 +1,136 @@
+"""What a back end provides. Each VM has a folder, which holds its files under fixed names."""
+
+import signal
+import socket
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from agentenv_gym.errors import HostError
+from agentenv_gym.host import children
+
+DRIVES = {"tools": "read-only", "image": "read-only", "disk": "writable"}
+"""The files that the guest sees as vda, vdb and vdc."""
+
+BASE_MEMORY = "memory"
+"""The guest's memory as a plain file. It never changes, and all VMs of a template share it."""
+
+KERNEL_ARGUMENTS = "console=ttyS0 quiet loglevel=1 panic=-1 pci=off cryptomgr.notests"
+CONTROL_TIMEOUT_SECONDS = 300.0
+
+
+@dataclass(frozen=True)
+class Shape:
+    vcpus: int
+    memory_mib: int
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory_mib << 20
+
+
+@dataclass(frozen=True)
+class SavedState:
+    """Where a VM's state is kept: its devices, and a layer of changes to the base memory."""
+
+    devices: Path
+    memory_changes: Path
+
+
+class Vmm(ABC):
+    """One VMM process."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._resources = ExitStack()
+        self._process: subprocess.Popen[bytes]
+
+    @abstractmethod
+    def connect(self) -> socket.socket:
+        """Return a new connection to the agent. Pausing or saving may drop the earlier one."""
+
+    @abstractmethod
+    def pause(self) -> None: ...
+
+    @abstractmethod
+    def resume(self) -> None: ...
+
+    @abstractmethod
+    def save(self, state: SavedState) -> None:
+        """Write a paused VM's state. All that it wrote to its drives is then in their files."""
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def host_fault(self) -> HostError | None:
+        """Return the evidence, if there is any, that the VM was stopped from outside."""
+        code = self._wait_for_exit(0.5)
+        if code is None and _is_stopped(self.pid):
+            return HostError(f"the VMM (process {self.pid}) was stopped by a signal")
+        if not code:
+            return None
+        if code < 0:
+            name = signal.strsignal(-code)
+            return HostError(f"the VMM (process {self.pid}) was ended by signal {-code} ({name})")
+        return HostError(f"the VMM (process {self.pid}) exited with {code}: {self.log()}")
+
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
+    def log(self) -> str:
+        """Return the end of what the VMM printed, which after a boot includes the console."""
+        with suppress(OSError), (self._folder / "log").open("rb") as file:
+            file.seek(max(0, file.seek(0, 2) - 2000))
+            return file.read(2000).decode(errors="replace").strip()
+        return ""
+
+    def close(self) -> None:
+        self._resources.close()
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Release everything if the block fails, and say what the VMM made of it."""
+        try:
+            yield
+        except (OSError, HostError) as error:
+            self.close()
+            raise HostError(f"cannot start a VM: {error}. {self.log()}".strip()) from error
+        except BaseException:
+            self.close()
+            raise
+
+    def _launch(self, argv: Sequence[str | Path], pass_fds: Sequence[int] = ()) -> None:
+        with (self._folder / "log").open("wb") as log:
+            self._process = children.spawn(argv, cwd=self._folder, log=log, pass_fds=pass_fds)
+        self._resources.callback(children.end, self._process)
+
+    def _wait_for_exit(self, seconds: float) -> int | None:
+        # A dying process closes its sockets a moment before it has an exit status.
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(seconds)
+        return None
+
+
+class Backend(Protocol):
+    @property
+    def kernel_arguments(self) -> str: ...
+
+    def platform(self) -> dict[str, str]:
+        """Return all that must be the same for a snapshot to be restored."""
+
+    def boot(self, folder: Path, shape: Shape, kernel: Path, initramfs: Path) -> Vmm:
+        """Start a VM whose base memory is all zeros."""
+
+    def restore(self, folder: Path, shape: Shape, state: SavedState) -> Vmm:
+        """Bring a saved VM back, paused."""
+
+
+def _is_stopped(pid: int) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("T")
+    return False

@@ -1,0 +1,156 @@
+"""QEMU's `microvm` machine under emulation.
+
+An ordinary migration would write all of the guest's memory. So QEMU maps the base memory privately
+and saves only its devices, and we move the changed pages out of and into the process ourselves.
+"""
+
+import functools
+import re
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from agentenv_gym.errors import HostError, SetupError
+from agentenv_gym.host import cpu, programs
+from agentenv_gym.storage import layer
+from agentenv_gym.vmm.interface import (
+    BASE_MEMORY,
+    DRIVES,
+    KERNEL_ARGUMENTS,
+    SavedState,
+    Shape,
+    Vmm,
+)
+from agentenv_gym.vmm.private_pages import PrivateMapping
+from agentenv_gym.vmm.qmp import Qmp
+
+PROGRAM = "qemu-system-x86_64"
+
+_OLDEST_VERSION = (7, 2)
+# x86-64-v2, which current wheels need. Without `arat`, an idle guest ticks 250 times a second.
+_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat,-svm"
+_FIXED_OPTIONS = f"""
+    -nodefaults -no-user-config -display none -no-reboot -S
+    -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
+    -machine microvm,acpi=on,memory-backend=ram,suppress-vmdesc=on,dump-guest-core=off
+    -global migration.send-configuration=off
+    -accel tcg,tb-size=128 -cpu {_CPU}
+""".split()
+
+
+class Qemu:
+    def __init__(self) -> None:
+        self._program = programs.require(PROGRAM, "start a VM")
+        self._version = version(self._program)
+
+    @property
+    def kernel_arguments(self) -> str:
+        # Fixed addresses let the emulator reuse translated code, which makes `ls` 5 times faster.
+        emulation = "norandmaps mitigations=off tsc=reliable"
+        return f"{KERNEL_ARGUMENTS} AGENT_LINK=serial reboot=t {emulation}"
+
+    def platform(self) -> dict[str, str]:
+        # The guest counts time with the host's own time-stamp counter, hence the host's CPU.
+        return {"backend": "qemu", "vmm": self._version, "cpu": cpu.model(), "guest_cpu": _CPU}
+
+    def boot(self, folder: Path, shape: Shape, kernel: Path, initramfs: Path) -> Vmm:
+        # Under emulation the kernel's own calibration of the counter can hang.
+        arguments = f"{self.kernel_arguments} tsc_early_khz={cpu.tsc_khz()}"
+        options = ["-kernel", str(kernel), "-initrd", str(initramfs), "-append", arguments]
+        vmm = _QemuProcess(folder, shape)
+        with vmm.starting():
+            vmm.launch([self._program, *options, "-serial", "stdio"])
+            vmm.resume()
+        return vmm
+
+    def restore(self, folder: Path, shape: Shape, state: SavedState) -> Vmm:
+        vmm = _QemuProcess(folder, shape)
+        sender, receiver = socket.socketpair()
+        with sender, receiver, vmm.starting():
+            descriptor = receiver.fileno()
+            vmm.launch([self._program, "-incoming", "defer", "-serial", "null"], [descriptor])
+            receiver.close()
+            vmm.load(state, sender, descriptor)
+        return vmm
+
+
+@functools.cache
+def version(program: str) -> str:
+    """Return QEMU's major and minor version, or raise if it is too old."""
+    text = programs.run([program, "--version"], "start a VM")
+    found = re.search(r"version (\d+)\.(\d+)", text)
+    if not found or (int(found[1]), int(found[2])) < _OLDEST_VERSION:
+        raise SetupError(f"cannot start a VM: QEMU 7.2 or later is needed, and {program} is {text}")
+    return f"{found[1]}.{found[2]}"
+
+
+class _QemuProcess(Vmm):
+    def __init__(self, folder: Path, shape: Shape) -> None:
+        super().__init__(folder)
+        self._shape = shape
+
+    def launch(self, argv: Sequence[str], pass_fds: Sequence[int] = ()) -> None:
+        control, their_control = socket.socketpair()
+        self._agent, their_agent = socket.socketpair()
+        self._resources.enter_context(control)
+        self._resources.enter_context(self._agent)
+        self._qmp = Qmp(control)
+        with their_control, their_agent:
+            theirs = their_control.fileno(), their_agent.fileno()
+            self._launch([*argv, *_FIXED_OPTIONS, *self._devices(*theirs)], [*theirs, *pass_fds])
+        self._qmp.execute("qmp_capabilities")
+        self._memory = PrivateMapping(
+            self.pid, self._folder / BASE_MEMORY, self._shape.memory_bytes
+        )
+
+    def load(self, state: SavedState, sender: socket.socket, their_descriptor: int) -> None:
+        self._memory.write(layer.read(state.memory_changes))
+        events = {"capability": "events", "state": True}
+        self._qmp.execute("migrate-set-capabilities", capabilities=[events])
+        self._qmp.execute("migrate-incoming", uri=f"fd:{their_descriptor}")
+        sender.sendall(state.devices.read_bytes())
+        sender.shutdown(socket.SHUT_WR)
+        while (status := self._qmp.next_event("MIGRATION")["status"]) != "completed":
+            if status == "failed":
+                raise HostError(f"QEMU could not load the snapshot: {self.log()}")
+
+    def connect(self) -> socket.socket:
+        return self._agent.dup()
+
+    def pause(self) -> None:
+        self._qmp.execute("stop")
+
+    def resume(self) -> None:
+        self._qmp.execute("cont")
+
+    def save(self, state: SavedState) -> None:
+        self._qmp.execute("xen-save-devices-state", filename=str(state.devices), live=False)
+        layer.write(state.memory_changes, self._shape.memory_bytes, self._memory.changes())
+
+    def host_fault(self) -> HostError | None:
+        if fault := super().host_fault():
+            return fault
+        with suppress(OSError):
+            if self.has_exited():
+                # QEMU exits with 0 on SIGTERM, just as when the guest resets itself.
+                if not self._qmp.next_event("SHUTDOWN")["guest"]:
+                    return HostError(f"the VMM (process {self.pid}) was told to end by a signal")
+            elif self._qmp.execute("query-status")["status"] == "io-error":
+                return HostError(f"the host could not write the guest's disk in {self._folder}")
+        return None
+
+    def _devices(self, control: int, agent: int) -> list[str]:
+        size = f"{self._shape.memory_mib}M"
+        memory = f"id=ram,size={size},mem-path={BASE_MEMORY},share=off,merge=off"
+        options = f"""
+            -smp {self._shape.vcpus} -m {size} -object memory-backend-file,{memory}
+            -chardev socket,id=control,fd={control} -mon chardev=control,mode=control
+            -chardev socket,id=agent,fd={agent}
+            -device virtio-serial-device,max_ports=2 -device virtserialport,chardev=agent
+        """
+        for name, access in DRIVES.items():
+            mode = "readonly=on" if access == "read-only" else "cache=unsafe,werror=stop"
+            options += f" -drive id={name},file={name},format=raw,if=none,file.locking=off,{mode}"
+            options += f" -device virtio-blk-device,drive={name}"
+        return options.split()

@@ -50,7 +50,8 @@ mkdir -p /new/dev/shm /new/run/disk
 mount -t tmpfs shm /new/dev/shm
 mount --move /disk /new/run/disk
 ln -s /proc/self/fd /new/dev/fd
-exec switch_root /new /bin/sh -c {script}
+export PATH=/usr/bin:/bin
+exec /switch_root /new /bin/sh -c {script}
 """
 
 

@@ -13,7 +13,11 @@ from .protocol import MAX_FRAME_BYTES, Chunk, Listing
 
 def read_file(path: str, offset: int, count: int) -> Chunk:
     with _open_regular(path, os.O_RDONLY) as descriptor:
-        return Chunk(os.pread(descriptor, count, offset), os.fstat(descriptor).st_size)
+        data = bytearray()
+        # A file in /proc gives one page at a time.
+        while part := os.pread(descriptor, count - len(data), offset + len(data)):
+            data += part
+        return Chunk(bytes(data), os.fstat(descriptor).st_size)
 
 
 def write_file(path: str, offset: int, data: bytes, mode: int) -> None:

@@ -5,6 +5,7 @@ import fcntl
 import os
 import socket
 import struct
+import termios
 
 MS_RDONLY = 0x1
 MS_NOSUID = 0x2
@@ -68,6 +69,10 @@ def reseed(entropy: bytes) -> None:
 def bring_up(interface: str) -> None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", interface.encode(), _IFF_UP))
+
+
+def unread_bytes(pipe: int) -> int:
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), "little")
 
 
 def write_value(path: str, value: object) -> None:

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from . import processes
+from . import linux, processes
 from .container import Container
 from .mounts import CONTROL, CONTROL_IN_CONTAINER
 from .output import Capture, Pump
@@ -25,6 +25,7 @@ _ABORT = signal.SIGRTMAX
 _PATIENCE_SECONDS = 10.0
 _GLANCE_SECONDS = 0.05
 _MAX_IGNORED_ABORTS = 5
+_MAX_OPEN_QUESTIONS = _MAX_IGNORED_ABORTS + 2
 
 
 class Shell:
@@ -36,37 +37,43 @@ class Shell:
         self._capture = Capture(0)
         self._session: _Session | None = None
 
-    def restart(self) -> None:
+    def restart(self) -> "_Session":
         if self._session:
             self._session.close()
         self._session = None
         self._session = _Session(self._container, self._pump)
+        return self._session
 
     def run(self, script: bytes, timeout: float, output_limit: int) -> Output:
         self._capture.limit = output_limit
         self._pump.flush()
-        if not (self._session and self._session.is_alive()):
-            try:
-                self.restart()
-            except (OSError, subprocess.SubprocessError) as error:
-                reason = getattr(error, "strerror", None) or error
-                self._capture.add(f"cannot start a shell: {reason}\n".encode())
-                return self._capture.take(127)
-        assert self._session
         with open(f"{CONTROL}/script", "wb", buffering=0) as file:
             file.write(script)
         with _new_fifo("output") as pipe:
             self._pump.route(pipe, self._capture)
-            exit_code = self._session.run(time.monotonic() + timeout)
+            exit_code = self._run_script(timeout)
             self._pump.flush()
             output = self._capture.take(exit_code)
-            if exit_code is None:
+            if exit_code is None and self._session:
                 # What the script writes while it dies must not show up in the next step.
                 self._pump.route(pipe, Capture(0))
                 self._session.abort()
                 self._pump.flush()
                 self._pump.route(pipe, self._capture)
         return output
+
+    def _run_script(self, timeout: float) -> int | None:
+        if self._session and self._session.is_alive():
+            exit_code = self._session.run(timeout)
+            # The shell may have been on its way out, and then the script has not run.
+            if self._session.is_alive() or self._session.has_read():
+                return exit_code
+        try:
+            return self.restart().run(timeout)
+        except (OSError, subprocess.SubprocessError) as error:
+            reason = getattr(error, "strerror", None) or error
+            self._capture.add(f"cannot start a shell: {reason}\n".encode())
+            return 127
 
 
 class _Session:
@@ -89,7 +96,7 @@ class _Session:
         self._exited = os.pidfd_open(self._process.pid)
         self._status = os.open(_make_fifo("status"), os.O_RDWR | os.O_NONBLOCK)
         self._heard = b""
-        self._question = 0
+        self._question = self._typed = 0
         self._earlier_jobs: list[int] = []
         self._is_unused = True
         self._ask()
@@ -99,8 +106,12 @@ class _Session:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def run(self, deadline: float) -> int | None:
-        """Run the script and return its status, or None if it still runs at the deadline."""
+    def has_read(self) -> bool:
+        """Tell whether the shell has read any of the lines that were typed last."""
+        return linux.unread_bytes(self._keyboard.fileno()) < self._typed
+
+    def run(self, timeout: float) -> int | None:
+        """Run the script and return its status, or None if it still runs when time is up."""
         self._earlier_jobs = processes.children(self._process.pid)
         line = self._source("script", "</dev/null", f">>{CONTROL_IN_CONTAINER}/output 2>&1")
         if self._is_unused:
@@ -108,7 +119,7 @@ class _Session:
             line = f"RANDOM={int.from_bytes(os.urandom(3))}; {line}"
             self._is_unused = False
         self._ask(line)
-        return self._answer(deadline)
+        return self._answer(time.monotonic() + timeout)
 
     def abort(self) -> None:
         """Drop the rest of the script and kill its foreground job, as Ctrl-C would, but surely."""
@@ -161,22 +172,28 @@ class _Session:
     def _ask(self, first: str = "") -> None:
         """Type `first`, then ask for the status. Answers to earlier questions no longer count.
 
-        The report also arms the abort trap, and leaves `$?` as it found it. It is sourced as
-        scripts are, so a shell that still answers can still run them.
+        The report also arms the abort trap, disarms the prompts, and leaves `$?` as it was. It is
+        sourced as scripts are, so a shell that still answers can still run them.
         """
         self._question += 1
         builtin = self._builtin
         # SIGINT from outside would not do: a script may ignore it, and bash forgets it when the
         # foreground job dies of anything else.
         abort = f"{builtin} trap - INT; {builtin} kill -INT $$"
-        report = f"{builtin} trap '{abort}' {_ABORT:d}; {builtin} echo '<$? {self._question}>'"
-        with open(f"{CONTROL}/report{self._question}", "wb", buffering=0) as file:
-            file.write(f'{builtin} eval "{report}; {builtin} return $?"\n'.encode())
-        with suppress(FileNotFoundError):
-            os.unlink(f"{CONTROL}/report{self._question - 1}")
-        question = self._source(f"report{self._question}", f">>{CONTROL_IN_CONTAINER}/status")
+        commands = (
+            f"trap '{abort}' {_ABORT:d}",
+            "unset PROMPT_COMMAND PS0 PS1",
+            f"echo '<$? {self._question}>'",
+            "return $?",
+        )
+        report = "; ".join(f"{builtin} {command}" for command in commands)
+        name = f"report{self._question % _MAX_OPEN_QUESTIONS}"
+        with open(f"{CONTROL}/{name}", "wb", buffering=0) as file:
+            file.write(f'{builtin} eval "{report}"\n'.encode())
+        lines = first + self._source(name, f">>{CONTROL_IN_CONTAINER}/status")
+        self._typed = 0
         with suppress(BrokenPipeError, BlockingIOError):
-            os.write(self._keyboard.fileno(), (first + question).encode())
+            self._typed = os.write(self._keyboard.fileno(), lines.encode())
 
     def _answer(self, deadline: float) -> int | None:
         """Wait for the status of the last script, which is the shell's own if it has exited."""

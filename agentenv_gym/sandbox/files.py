@@ -30,8 +30,7 @@ def read_file(machine: Machine, path: str, limit: int = MAX_FILE_BYTES) -> bytes
         data += chunk.data
         if (size := max(chunk.file_size, len(data))) > limit:
             raise LimitExceeded(f"{path} has {size} bytes, and at most {limit} can be read")
-        # A file in /proc claims a size of 0, and gives one page at a time.
-        if len(chunk.data) < _CHUNK_BYTES and (chunk.file_size or len(chunk.data) < 1024):
+        if len(chunk.data) < _CHUNK_BYTES:
             return bytes(data)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import stat
 import tempfile
 import threading
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import ray
 from ray._private import ray_constants
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.utils import read_ray_address
 
 from agentenv_gym.errors import HostError, SetupError
@@ -22,6 +24,7 @@ _PRIVATE_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+_TOKEN = ".ray/auth_token"
 _OBJECT_STORE_BYTES = 256 << 20
 # Ray puts sockets 70 characters deep in its folder, and a socket's path may have 107.
 _MAX_TEMP_PATH_LENGTH = 8
@@ -68,9 +71,11 @@ def _start_private() -> None:
     # Without this file Ray asks cloud metadata addresses where it is, even with statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     # This process remembers Ray's access token, so every Ray that it starts must share one.
-    with suppress(OSError):
-        (Path.home() / ".ray").mkdir(mode=0o700, exist_ok=True)
-        (home / ".ray").symlink_to(Path.home() / ".ray")
+    # It is the one in the user's home, made here as `ray.init` would make it.
+    with suppress(OSError, RuntimeError):
+        ensure_token_if_auth_enabled()
+        (home / _TOKEN).parent.mkdir(mode=0o700)
+        shutil.copy(Path.home() / _TOKEN, home / _TOKEN)
     # Ray reads the variable when it is imported, which the user may have done long ago.
     _ours.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False

@@ -1,0 +1,92 @@
+import os
+import socket
+
+import gymnasium as gym
+import pytest
+from hypothesis import HealthCheck, settings
+
+from agentenv_gym import Sandbox
+from agentenv_gym.settings import Settings
+from agentenv_gym.vmm import backend_name
+from tests.support import SHELL, write_task
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"back end: {backend_name(Settings.load())}, gymnasium {gym.__version__}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_settings(tmp_path_factory):
+    """Share the built guest with the user's cache, and nothing else."""
+    with pytest.MonkeyPatch.context() as patch:
+        found = Settings.load()
+        for name in [name for name in os.environ if name.startswith("AGENTENV_")]:
+            if name != "AGENTENV_FIRECRACKER":
+                patch.delenv(name)
+        patch.setenv("AGENTENV_BACKEND", backend_name(found))
+        patch.setenv("AGENTENV_CACHE_DIR", str(found.cache_dir))
+        patch.setenv("AGENTENV_STORE", str(tmp_path_factory.mktemp("store")))
+        # Only a test that is about time limits may meet one, however slow the machine.
+        patch.setenv("AGENTENV_STEP_TIMEOUT", "500")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("RAY_ADDRESS", "local")
+        yield
+
+
+@pytest.fixture(scope="session")
+def offline():
+    """Whatever starts Ray asks for this."""
+    if [name for _, name in socket.if_nameindex() if name.startswith(("e", "w", "veth"))]:
+        pytest.fail("this test needs its own network namespace: run it with scripts/offline")
+
+
+@pytest.fixture(scope="module")
+def ray_running(offline):
+    """Keep one Ray for a module's vector envs, which would each start and stop their own."""
+    from agentenv_gym.vector import ray_runtime
+
+    with ray_runtime.running():
+        yield
+
+
+@pytest.fixture
+def box():
+    with Sandbox() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="session")
+def tasks(tmp_path_factory):
+    """Three tasks, each of which pays for its own name in /app/answer."""
+    folder = tmp_path_factory.mktemp("tasks")
+    for name in "alpha", "beta", "gamma":
+        write_task(folder / name)
+    return folder
+
+
+@pytest.fixture
+def closing():
+    """Return a function that has envs and sandboxes closed at the end of the test."""
+    opened = []
+    yield lambda thing: opened.append(thing) or thing
+    for thing in opened:
+        thing.close()
+
+
+@pytest.fixture
+def make(tasks, closing):
+    return lambda **keywords: closing(gym.make(SHELL, **{"tasks": tasks} | keywords))
+
+
+@pytest.fixture
+def make_vec(tasks, closing, ray_running):
+    return lambda n, **keywords: closing(gym.make_vec(SHELL, n, **{"tasks": tasks} | keywords))

@@ -1,0 +1,128 @@
+"""Our failure is never the policy's reward, and the policy's failure is never ours."""
+
+import os
+import signal
+import socket
+import threading
+
+import pytest
+
+from agentenv_gym import HostError, Sandbox
+from agentenv_gym.guest import protocol as wire
+from agentenv_gym.sandbox import machine
+from agentenv_gym.sandbox.channel import Channel
+from agentenv_gym.storage import layer
+from tests.support import is_running, output, vmm_pid
+
+pytestmark = pytest.mark.conformance
+
+
+@pytest.fixture
+def env(make):
+    """An episode that has earned its reward. Whatever happens to it, the next one must work."""
+    env = make(step_timeout=5).unwrapped
+    env.reset(options={"task": "alpha"})
+    env.step("echo alpha >answer")
+    yield env
+    env.reset(options={"task": "alpha"})
+    assert env.step("echo again")[0] == "again\n"
+
+
+def assert_ours(step, evidence):
+    assert (*step[1:4], step[4]["env_error"]) == (0.0, False, True, True)
+    assert evidence in step[4]["error"]
+
+
+def assert_the_policys(step, symptom):
+    assert (*step[1:4], step[4]["env_error"]) == (0.0, True, False, False)
+    assert symptom in step[4]["error"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=lambda x: x.name)
+@pytest.mark.parametrize("action", ["sleep 999", "submit"])
+def test_a_killed_vmm_is_ours(env, number, action):
+    kill = threading.Timer(1, os.kill, [vmm_pid(env.sandbox), number])
+    kill.start()
+    if action == "submit":
+        kill.join()
+        env.sandbox._machine.vmm._process.wait()
+    assert_ours(env.step(action), "signal")
+
+
+def test_a_stopped_vmm_is_ours(env, monkeypatch):
+    pid = vmm_pid(env.sandbox)
+    os.kill(pid, signal.SIGSTOP)
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "SILENCE_SECONDS", 1)
+        assert_ours(env.step("ls"), "stopped by a signal")
+    assert not is_running(pid)
+
+
+def test_a_killed_graders_vm_is_ours(env, monkeypatch):
+    start = env._templates.start
+
+    def start_and_kill(task):
+        grader = start(task)
+        os.kill(vmm_pid(grader), signal.SIGKILL)
+        return grader
+
+    with monkeypatch.context() as patch:
+        patch.setattr(env._templates, "start", start_and_kill)
+        assert_ours(env.step("submit"), "signal 9")
+
+
+@pytest.mark.parametrize("action", ["ls", "submit"])
+def test_a_kernel_panic_is_the_policys(env, action):
+    # The agent is process 1, and a frame that it cannot read ends it.
+    env.sandbox._machine._channel._connection.sendall(b"\xff" * 8)
+    assert_the_policys(env.step(action), "the guest crashed")
+
+
+def test_silence_is_the_policys(env, monkeypatch):
+    # The agent waits for the rest of a frame that never comes.
+    env.sandbox._machine._channel._connection.sendall(b"\0\x10\0\0")
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "SILENCE_SECONDS", 1)
+        assert_the_policys(env.step("ls"), "the guest fell silent")
+
+
+@pytest.mark.parametrize(
+    "garbage",
+    [b"\xff" * 8, b"\0\0\0\1\xc1", wire.encode(1, wire.Done()), wire.encode(7, wire.Done())],
+    ids=["oversized", "malformed", "wrong type", "wrong id"],
+)
+def test_garbage_is_the_policys(env, garbage):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(garbage)
+        env.sandbox._machine._channel = Channel(ours)
+        assert_the_policys(env.step("ls"), "the guest sent")
+
+
+@pytest.mark.parametrize(
+    ("vandalism", "reward"),
+    [
+        ("rm -rf /* 2>&-", 0.0),
+        ("f() { f | f & } 2>&-; f", 1.0),
+        ("while :; do kill -9 -1; done 2>&- &", 1.0),
+    ],
+)
+def test_vandalism_is_simply_graded(env, vandalism, reward):
+    assert env.sandbox.shell(vandalism, timeout=600).timed_out is False
+    assert env.step("sleep 2")[2:4] == (False, False)
+    _, got, terminated, truncated, info = env.step("submit")
+    assert (got, terminated, truncated, info["error"]) == (reward, True, False, "")
+
+
+def test_a_failed_snapshot_leaves_the_vm_and_its_next_snapshot_right(box, monkeypatch):
+    def no_room(*arguments):
+        raise OSError(28, "No space left on device")
+
+    box.shell("value=kept")
+    with monkeypatch.context() as patch:
+        patch.setattr(layer, "write", no_room)
+        for call in box.snapshot, box.suspend:
+            with pytest.raises(HostError, match=r"cannot take a snapshot: .*No space"):
+                call()
+    with Sandbox.restore(box.snapshot()) as restored:
+        assert output(box, "echo $value") == output(restored, "echo $value") == "kept\n"

@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import psutil
+
+SHELL = "agentenv_gym:AgentEnv/Shell-v0"
+ROOT = Path(__file__).parent.parent
+SEPARATE = 'artifacts = ["/app/answer"]\n[verifier]\nenvironment_mode = "separate"\n'
+
+
+def write_task(folder, toml=SEPARATE, test=None, instruction=None, **more):
+    """Write a task. `more` maps further paths in its folder to their text."""
+    check = f'[ "$(< /app/answer)" = {folder.name} ]; echo $((!$?)) > /logs/verifier/reward.txt'
+    files = {
+        "task.toml": toml,
+        "instruction.md": instruction or f"Write {folder.name} to /app/answer.",
+        "tests/test.sh": test or check,
+    }
+    for name, text in (files | more).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text.encode())
+    return folder
+
+
+def output(sandbox, script):
+    result = sandbox.shell(script)
+    assert result.exit_code == 0, result
+    return result.output
+
+
+def vmm_pid(sandbox):
+    return sandbox._machine.vmm.pid
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def python(code, *arguments, **variables):
+    """Start a Python program in a process group of its own, as a terminal would."""
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", textwrap.dedent(code), *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | {name: str(value) for name, value in variables.items()},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def printed_by(code, *arguments, **variables):
+    with python(code, *arguments, **variables) as process:
+        text, _ = process.communicate()
+    assert process.returncode == 0, text
+    return text.strip()
+
+
+class History(gym.Wrapper):
+    """A user's wrapper with state, which also shows in its observations."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.actions = []
+
+    def reset(self, **keywords):
+        self.actions = []
+        return super().reset(**keywords)
+
+    def step(self, action):
+        if action == "raise":
+            raise ZeroDivisionError("the wrapper broke")
+        self.actions.append(action)
+        observation, *rest = super().step(action)
+        return f"{len(self.actions)}:{observation}", *rest
+
+    def pids(self):
+        """Return the ids of this process and of its VMM."""
+        return os.getpid(), vmm_pid(self.unwrapped.sandbox)

@@ -1,0 +1,71 @@
+import pytest
+
+from agentenv_gym import InvalidTask, ShellEnv, load_tasks
+from tests.support import SEPARATE, write_task
+
+
+def ids(tasks):
+    return [task.id for task in load_tasks(tasks)]
+
+
+def test_every_kind_of_source_loads_sorted(tasks, tmp_path, monkeypatch):
+    extra = write_task(tmp_path / "aaa", SEPARATE + '[metadata]\nlevel = "easy"')
+    assert ids(tasks) == ["alpha", "beta", "gamma"]
+    assert ids([f"{tasks}/gamma/", extra, load_tasks(tasks)[1]]) == ["aaa", "beta", "gamma"]
+    assert len(ids("shell-basics")) >= 10
+    monkeypatch.chdir(extra)
+    (task,) = load_tasks(".")
+    assert (task.id, task.metadata) == ("aaa", {"level": "easy"})
+    assert task.instruction == "Write aaa to /app/answer."
+
+
+def test_wrong_sources_are_named(tasks, tmp_path):
+    for source, message in [
+        ("shell-basic", "Did you mean 'shell-basics'"),
+        (tmp_path, "has no task.toml"),
+        ([], "tasks is empty"),
+        (5, "not 5"),
+        ([tasks, tasks / "beta"], "two tasks have the id 'beta'"),
+    ]:
+        with pytest.raises(InvalidTask, match=message):
+            load_tasks(source)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"toml": "= 1"}, "task.toml is not valid TOML"),
+        ({"toml": '[environment]\ncpus = "x"'}, "task.toml: environment.cpus = 'x'"),
+        ({"toml": 'artifacts = ["answer"]'}, "artifacts.0 = 'answer': must be an absolute path"),
+        ({"toml": 'artifacts = ["/logs"]'}, "must not overlap the grader's /logs/verifier"),
+        ({"toml": 'artifacts = ["//tests/x"]'}, "must not overlap the grader's /tests"),
+        ({"toml": '[environment]\ndocker_image = "x"'}, "docker_image is not supported"),
+        ({"environment/Dockerfile": "FROM x"}, "Dockerfile: this release has only the default"),
+        ({"instruction": " \n"}, "instruction.md is empty"),
+        ({"toml": ""}, "grades only in a separate VM"),
+    ],
+)
+def test_a_broken_task_names_the_file_and_the_field(tmp_path, files, message):
+    with pytest.raises(InvalidTask, match=message):
+        ShellEnv(write_task(tmp_path / "broken", **files))
+
+
+@pytest.mark.parametrize("name", ["task.toml", "instruction.md", "tests/test.sh"])
+def test_a_task_that_lacks_a_file_is_reported_not_skipped(tmp_path, name):
+    write_task(tmp_path / "whole")
+    (write_task(tmp_path / "partial") / name).unlink()
+    with pytest.raises(InvalidTask, match=name):
+        ShellEnv(tmp_path)
+
+
+def test_a_task_saved_by_windows_plays_like_a_clean_one(tmp_path, make):
+    files = {
+        "toml": SEPARATE,
+        "instruction": "Grüße,\n世界\n",
+        "test": "if [ -e /app/made ]\nthen echo 1 >/logs/verifier/reward.txt\nfi\n",
+        "environment/setup.sh": "touch made\n",
+    }
+    saved = {name: "\ufeff" + text.replace("\n", "\r\n") for name, text in files.items()}
+    env = make(tasks=write_task(tmp_path / "windows", **saved))
+    assert env.reset()[0] == "Grüße,\n世界"
+    assert env.step("submit")[1] == 1.0

@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 
 import gymnasium as gym
@@ -18,6 +19,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# A background job inherits an ignored SIGINT, and some tests press Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_report_header():

@@ -88,8 +88,9 @@ def emulate(cache, script):
         init = INIT.format(script=shlex.quote(script))
         (folder / "initramfs").write_bytes(kernel.initramfs(packages, MODULES, init))
         create_disk(folder / "disk", 65536)
+        # One CPU: with two, the kernel's patching of its own code races with the emulator.
         options = """
-            -M q35 -accel tcg -cpu max -smp 2 -m 8G -nodefaults -display none -serial stdio
+            -M q35 -accel tcg -cpu max -smp 1 -m 8G -nodefaults -display none -serial stdio
             -no-reboot -initrd initramfs -drive file=disk,format=raw,if=virtio,cache=unsafe
             -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap
         """

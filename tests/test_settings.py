@@ -1,6 +1,5 @@
 import pytest
 
-import agentenv_gym
 from agentenv_gym import AgentEnvError, InvalidArgument, Sandbox, errors
 from agentenv_gym.settings import Settings
 from tests.support import ROOT, printed_by
@@ -59,13 +58,6 @@ def test_config_saved_by_windows_loads(tmp_path):
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
 def test_shipped_config_loads(config):
     assert len(Settings.load(config).model_fields_set - Settings.load().model_fields_set) > 0
-
-
-def test_manual_lists_every_setting_and_public_name():
-    manual = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
-    assert [
-        x for x in (*Settings.model_fields, *agentenv_gym.__all__) if f"`{x}" not in manual
-    ] == []
 
 
 def test_every_exception_has_one_root():

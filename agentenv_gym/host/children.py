@@ -4,15 +4,29 @@ import functools
 import os
 import queue
 import subprocess
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TypeVar
 
 from agentenv_gym.host import programs
 
 T = TypeVar("T")
+
+# Descriptors, unlike ids, never come to mean another process.
+_WATCHER = """
+import contextlib, select, signal, sys
+leader, *followers = map(int, sys.argv[1:])
+watch = select.poll()
+watch.register(leader, select.POLLIN)
+watch.poll()
+for follower in followers:
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(follower, signal.SIGKILL)
+"""
 
 
 def spawn(
@@ -44,6 +58,25 @@ def spawn(
 def end(process: subprocess.Popen[bytes]) -> None:
     process.kill()
     process.wait()
+
+
+@contextmanager
+def dying_with_us(pids: Iterable[int]) -> Iterator[None]:
+    """Have processes that others started for us killed, should we die during the block."""
+    with ExitStack() as stack:
+        handles = []
+        for pid in os.getpid(), *pids:
+            with suppress(ProcessLookupError):
+                handles.append(os.pidfd_open(pid))
+                stack.callback(os.close, handles[-1])
+        argv = [sys.executable, "-IS", "-c", _WATCHER, *map(str, handles)]
+        watcher = subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, pass_fds=handles, start_new_session=True
+        )
+    try:
+        yield
+    finally:
+        end(watcher)
 
 
 def on_lasting_thread(function: Callable[[], T]) -> Future[T]:

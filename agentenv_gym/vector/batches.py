@@ -56,7 +56,7 @@ def actions(
         if isinstance(batch, str | bytes):
             raise TypeError(f"this is one {type(batch).__name__}")
         each = list(iterate(batched, batch))
-    except (TypeError, KeyError, ValueError, gym.error.Error) as error:
+    except (TypeError, KeyError, ValueError, gym.error.CustomSpaceError) as error:
         raise InvalidArgument(f"actions must be a batch of {len(slots)}: {error}") from error
     by_slot = dict(zip(slots, _sized(each, len(slots), "actions"), strict=True))
     for slot, action in by_slot.items():

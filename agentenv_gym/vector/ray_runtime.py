@@ -9,7 +9,9 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
@@ -98,6 +100,11 @@ def _start_private() -> None:
             start()
         else:
             children.on_lasting_thread(start).result()
+    # When the rest of Ray dies with us, its two agents spend a minute trying to report that.
+    node: Any = ray._private.worker._global_node
+    (raylet,) = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    agents = psutil.Process(raylet.process.pid).children()
+    _ours.enter_context(children.dying_with_us(agent.pid for agent in agents))
 
 
 def _shut_down(node_id: str) -> None:

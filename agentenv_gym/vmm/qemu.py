@@ -30,12 +30,14 @@ PROGRAM = "qemu-system-x86_64"
 _OLDEST_VERSION = (7, 2)
 # x86-64-v2, which current wheels need. Without `arat`, an idle guest ticks 250 times a second.
 _CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat,-svm"
+# With a thread for each CPU, a kernel that patches its own code can panic on a stale translation.
+_EMULATOR = "tcg,thread=single,tb-size=128"
 _FIXED_OPTIONS = f"""
     -nodefaults -no-user-config -display none -no-reboot -S
     -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
     -machine microvm,acpi=on,memory-backend=ram,suppress-vmdesc=on,dump-guest-core=off
     -global migration.send-configuration=off
-    -accel tcg,tb-size=128 -cpu {_CPU}
+    -accel {_EMULATOR} -cpu {_CPU}
 """.split()
 
 

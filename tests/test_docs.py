@@ -1,0 +1,32 @@
+import re
+
+import pytest
+
+import agentenv_gym
+from agentenv_gym.settings import Settings
+from tests.support import ROOT, printed_by
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_example_prints_what_its_comments_say(code, offline):
+    assert printed_by(code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+
+
+def test_every_setting_and_public_name_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [
+        x for x in (*Settings.model_fields, *agentenv_gym.__all__) if f"`{x}" not in manual
+    ] == []
+
+
+def test_readme_names_the_packages_that_make_installs():
+    script = (ROOT / "scripts" / "install-system-packages").read_text()
+    packages = re.search(r'packages="(.*?)"', script, re.DOTALL)[1].split()
+    assert [name for name in packages if f"`{name}`" not in PAGES[0].read_text()] == []

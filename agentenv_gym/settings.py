@@ -1,6 +1,7 @@
 """The one model of settings: keywords, then `AGENTENV_<NAME>` variables, then a TOML file."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,7 +20,6 @@ _APPLICATION = "agentenv-gym"
 _RESERVED = {
     "allowed_hosts",
     "cache_limit_mib",
-    "checkpoint_every",
     "image_map",
     "memory_budget_mib",
     "network",
@@ -39,11 +39,12 @@ class Settings(BaseSettings):
     memory_mib: int = Field(default=512, ge=192, le=1 << 20)
     disk_mib: int = Field(default=10240, ge=16, le=1 << 22)
     cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path(_APPLICATION))
-    store: Path = Field(default_factory=lambda: platformdirs.user_data_path(_APPLICATION) / "store")
+    store: str = Field(default_factory=lambda: f"{platformdirs.user_data_dir(_APPLICATION)}/store")
     step_timeout: float = Field(default=60.0, gt=0, le=MAX_TIMEOUT_SECONDS)
     max_steps: int = Field(default=50, ge=1)
     max_output_bytes: int = Field(default=32768, ge=16, le=2 << 20)
     submit_action: str | None = "submit"
+    checkpoint_every: int | None = Field(default=None, ge=1)
     vms_per_actor: int | None = Field(default=None, ge=1)
 
     @classmethod
@@ -79,14 +80,28 @@ class Settings(BaseSettings):
         unset = defaults.keys() - self.model_fields_set
         return self.model_copy(update={k: defaults[k] for k in unset if defaults[k] is not None})
 
-    @field_validator("cache_dir", "store", "firecracker", mode="before")
+    @property
+    def has_shared_store(self) -> bool:
+        """Whether other nodes can be counted on to see the store."""
+        return self.store.startswith("s3://")
+
+    @field_validator("cache_dir", "firecracker", mode="before")
     @classmethod
     def _absolute(cls, value: object) -> object:
         if isinstance(value, str) and "://" in value:
-            raise ValueError("this release supports only local paths")
+            raise ValueError("this is not a local path")
         if value == "":
             raise ValueError("the path is empty")
         return Path(value).expanduser().absolute() if isinstance(value, str | Path) else value
+
+    @field_validator("store", mode="before")
+    @classmethod
+    def _folder_or_bucket(cls, value: object) -> object:
+        if isinstance(value, str) and "://" in value:
+            if not re.fullmatch(r"s3://[\w.-]+(/[^/]+)*/?", value):
+                raise ValueError("must be a folder or s3://bucket/prefix")
+            return value.removesuffix("/")
+        return str(cls._absolute(value)) if isinstance(value, str | Path) else value
 
     @field_validator("submit_action")
     @classmethod

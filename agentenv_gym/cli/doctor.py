@@ -20,6 +20,7 @@ from agentenv_gym.errors import SetupError
 from agentenv_gym.host import cpu, programs
 from agentenv_gym.images import debian
 from agentenv_gym.settings import Settings
+from agentenv_gym.storage.helper.client import fuse_problem
 from agentenv_gym.vmm import backend_name, firecracker_release, qemu
 
 Status = Literal["ok", "warn", "fail"]
@@ -47,7 +48,7 @@ def doctor(as_json: AsJson = False, config: Config = None) -> None:
     backend = backend_name(settings)
     findings = [_system(), _kvm(settings)]
     findings += [_firecracker(settings)] if backend == "firecracker" else [_qemu(), _ptrace()]
-    findings += [*_build_tools(), _cache(settings.cache_dir)]
+    findings += [_fuse(), *_build_tools(), _cache(settings.cache_dir)]
     if as_json:
         print(json.dumps({"backend": backend, "findings": [asdict(x) for x in findings]}, indent=2))
     else:
@@ -114,6 +115,15 @@ def _ptrace() -> Finding:
     cost = "QEMU's memory cannot be saved or restored." + " Level 3 needs a reboot." * (level == 3)
     fix = "sudo sysctl kernel.yama.ptrace_scope=1"
     return Finding("ptrace", "fail", f"kernel.yama.ptrace_scope is {level}", cost, fix)
+
+
+def _fuse() -> Finding:
+    problem = fuse_problem()
+    if not problem:
+        return Finding("FUSE", "ok", "usable")
+    cost = "Each snapshot is written out whole to restore it: slower, and still right."
+    fix = programs.install("fuse3") if "installed" in problem else "sudo modprobe fuse"
+    return Finding("FUSE", "warn", problem, cost, fix)
 
 
 def _build_tools() -> Iterator[Finding]:

@@ -23,6 +23,7 @@ class Info:
     output_truncated: bool = False
     env_error: bool = False
     error: str = ""
+    checkpoint: str = ""
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,10 @@ class Progress:
         entry = f"$ {action.strip()}\n{self.observation}"
         return replace(self, transcript=(*self.transcript, entry))
 
-    def attach_to(self, bundle: Bundle) -> None:
-        bundle.attach(_ATTACHMENT, json.dumps(asdict(self)).encode())
+    def as_attachment(self) -> dict[str, bytes]:
+        # A checkpoint belongs to the episode that made it, which will delete it.
+        saved = replace(self, info=replace(self.info, checkpoint=""))
+        return {_ATTACHMENT: json.dumps(asdict(saved)).encode()}
 
     @classmethod
     def attached_to(cls, bundle: Bundle) -> Self:

@@ -1,12 +1,13 @@
 """`AgentEnv/Shell-v0`: an action is a bash script, and the observation is its output."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import gymnasium as gym
 
+from agentenv_gym.env.checkpoints import Checkpoints
 from agentenv_gym.env.episode import Info, Progress, printable
 from agentenv_gym.env.spaces import AnyText
 from agentenv_gym.errors import (
@@ -81,6 +82,9 @@ class ShellEnv(gym.Env[str, str]):
         self._last_grade: Grade | None = None
         self._is_running = False
         self._is_closed = False
+        self._checkpoints: Checkpoints | None = None
+        # A vector env's slot takes the checkpoints itself, once the wrappers have seen the step.
+        self._is_in_slot = False
 
     @property
     def sandbox(self) -> Sandbox:
@@ -106,7 +110,8 @@ class ShellEnv(gym.Env[str, str]):
         start = self._chosen_start(options)
         super().reset(seed=None if seed is None else count(seed, "seed"))
         if isinstance(start, Snapshot):
-            return self._resume(start._open())
+            with start._opened() as bundle:
+                return self._resume(bundle)
         task = start or list(self._tasks.values())[self.np_random.integers(len(self._tasks))]
         progress = Progress(task.instruction, Info(task.id))
         return self._begin(self._templates.start(task), progress)
@@ -131,9 +136,15 @@ class ShellEnv(gym.Env[str, str]):
         except HostError as error:
             terminated, info = False, replace(info, env_error=True, error=str(error))
         self._is_running = not (terminated or info.env_error)
+        if self._checkpoints and not terminated:
+            info = replace(info, checkpoint=self._checkpoints.report())
+        if not self._is_running:
+            self._end_checkpoints(keep_reported=info.env_error)
         self._progress = Progress(observation, info, before.transcript)
         if self.render_mode:
             self._progress = self._progress.with_exchange(action)
+        if not self._is_in_slot:
+            self._checkpoint()
         return observation, reward, terminated, info.env_error, dict(vars(info))
 
     def grade(self) -> Grade:
@@ -170,6 +181,7 @@ class ShellEnv(gym.Env[str, str]):
         sandbox, self._sandbox = self._sandbox, None
         if sandbox:
             sandbox.close()
+        self._end_checkpoints(keep_reported=True, wait=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Fork. The copy of an episode that has ended needs a reset, so it gets no VM."""
@@ -214,12 +226,26 @@ class ShellEnv(gym.Env[str, str]):
         return self._tasks[name]
 
     def _snapshot(self, labels: object, attachments: Mapping[str, bytes]) -> Snapshot:
-        progress = self._running()
-        with self.sandbox._saved(checked_labels(labels)) as bundle:
-            progress.attach_to(bundle)
-            for name, data in attachments.items():
-                bundle.attach(name, data)
+        saved = self._running().as_attachment() | dict(attachments)
+        with self.sandbox._saved(checked_labels(labels), saved) as bundle:
             return Snapshot._register(bundle, self._settings)
+
+    def _checkpoint(self, attachments: Callable[[], Mapping[str, bytes]] = dict) -> None:
+        if self._checkpoints and self._is_running:
+            info = self._running().info
+            labels = {"kind": "checkpoint", "task": info.task_id}
+            self._checkpoints.take_if_due(info.step, lambda: self._snapshot(labels, attachments()))
+
+    def _start_checkpoints(self) -> None:
+        if self._settings.checkpoint_every and self._progress:
+            self._checkpoints = Checkpoints(
+                self._settings.checkpoint_every, self._progress.info.step
+            )
+
+    def _end_checkpoints(self, *, keep_reported: bool, wait: bool = False) -> None:
+        checkpoints, self._checkpoints = self._checkpoints, None
+        if checkpoints:
+            checkpoints.finish(keep_reported=keep_reported, wait=wait)
 
     def _resume(self, bundle: Bundle) -> tuple[str, dict[str, Any]]:
         progress = Progress.attached_to(bundle)
@@ -231,6 +257,8 @@ class ShellEnv(gym.Env[str, str]):
             self._sandbox.close()
         self._sandbox, self._progress = sandbox, progress
         self._last_grade, self._is_running = None, True
+        self._end_checkpoints(keep_reported=False)
+        self._start_checkpoints()
         return progress.as_reset()
 
     def _copy(self, sandbox: Sandbox | None, memo: dict[int, Any]) -> Self:
@@ -239,7 +267,8 @@ class ShellEnv(gym.Env[str, str]):
         memo |= {id(value): value for value in shared}
         if self._sandbox:
             memo[id(self._sandbox)] = sandbox
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        vars(twin).update(copy.deepcopy(vars(self) | {"_checkpoints": None}, memo))
+        twin._start_checkpoints()
         return twin
 
     def _running(self) -> Progress:
@@ -259,6 +288,6 @@ _SHARED_BY_COPIES = ("_settings", "_tasks", "_reward_fn", "_templates")
 OWN_ATTRIBUTES = frozenset(
     {*_SHARED_BY_COPIES, "_sandbox", "_progress", "_last_grade", "_is_running", "_is_closed"}
     | {"_np_random", "_np_random_seed", "action_space", "observation_space"}
-    | {"metadata", "render_mode", "spec"}
+    | {"_checkpoints", "_is_in_slot", "metadata", "render_mode", "spec"}
 )
 """Any other attribute of an env was put there by a subclass or by `set_attr`."""

@@ -41,12 +41,20 @@ class GuestFiles:
     env: dict[str, str]
 
 
+def guest_inputs() -> dict[str, list[object]]:
+    """Return all that decides what the guest is, without building it."""
+    system = [_SYSTEM_PACKAGES, _MODULES, _INIT, _agent_source()]
+    return {
+        "system": [debian.SUITE, *system, _SQUASHFS_OPTIONS],
+        "images": [debian.SUITE, _IMAGE_PACKAGES, _SQUASHFS_OPTIONS],
+    }
+
+
 def build_guest(cache: Cache) -> GuestFiles:
     """Return the guest with the default image, building whatever the cache lacks."""
-    inputs = [debian.SUITE, _SYSTEM_PACKAGES, _MODULES, _INIT, _SQUASHFS_OPTIONS, _agent_source()]
-    system = cache.build_once(cache.entry("system", inputs), lambda to: _build_system(cache, to))
-    inputs = [debian.SUITE, _IMAGE_PACKAGES, _SQUASHFS_OPTIONS]
-    image = cache.build_once(cache.entry("images", inputs), _build_default_image)
+    entries = {kind: cache.entry(kind, inputs) for kind, inputs in guest_inputs().items()}
+    system = cache.build_once(entries["system"], lambda folder: _build_system(cache, folder))
+    image = cache.build_once(entries["images"], _build_default_image)
     return GuestFiles(
         kernel=system / "kernel",
         initramfs=system / "initramfs",

@@ -1,7 +1,9 @@
 """The host's end of the connection to the guest agent. Nothing that it receives is trusted."""
 
+import select
 import socket
 import time
+from collections.abc import Iterable
 
 from agentenv_gym.guest.protocol import Decoder, Message, ProtocolError, encode
 
@@ -11,7 +13,10 @@ _BLOCK_BYTES = 1 << 18
 class Channel:
     """Raises `TimeoutError`, `ConnectionError` or `ProtocolError`, and is then of no more use."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, alarms: Iterable[int] = ()) -> None:
+        """An exchange is broken off when one of the descriptors in `alarms` is readable."""
+        connection.setblocking(False)
+        self._alarms = set(alarms)
         self._connection = connection
         self._decoder = Decoder()
         self._unsent = memoryview(b"")
@@ -35,10 +40,10 @@ class Channel:
 
     def _finish(self, deadline: float) -> Message:
         while self._unsent:
-            self._wait_until(deadline)
+            self._wait_for(select.POLLOUT, deadline)
             self._unsent = self._unsent[self._connection.send(self._unsent[:_BLOCK_BYTES]) :]
         while (frame := self._decoder.take()) is None:
-            self._wait_until(deadline)
+            self._wait_for(select.POLLIN, deadline)
             data = self._connection.recv(_BLOCK_BYTES)
             if not data:
                 raise ConnectionResetError("the connection was closed")
@@ -49,8 +54,14 @@ class Channel:
             raise ProtocolError("a reply to a request that was not made")
         return reply
 
-    def _wait_until(self, deadline: float) -> None:
+    def _wait_for(self, event: int, deadline: float) -> None:
+        watch = select.poll()
+        watch.register(self._connection, event)
+        for alarm in self._alarms:
+            watch.register(alarm, select.POLLIN)
         left = deadline - time.monotonic()
-        if left <= 0:
+        ready = dict(watch.poll(left * 1000)) if left > 0 else {}
+        if not ready:
             raise TimeoutError
-        self._connection.settimeout(left)
+        if ready.keys() & self._alarms:
+            raise ConnectionAbortedError

@@ -4,7 +4,7 @@ import errno
 import os
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn, Self, TypeVar
@@ -20,13 +20,12 @@ from agentenv_gym.errors import (
     host_errors,
 )
 from agentenv_gym.guest import protocol as wire
-from agentenv_gym.images.build import GuestFiles
-from agentenv_gym.images.disk import create_disk
-from agentenv_gym.sandbox.bundle import SHARED_FILES, Bundle, Manifest, check_compatible
+from agentenv_gym.sandbox.bundle import Bundle
 from agentenv_gym.sandbox.channel import Channel
-from agentenv_gym.storage import layer, scratch, sparse
+from agentenv_gym.sandbox.state import State
+from agentenv_gym.storage import scratch
 from agentenv_gym.storage.cache import Cache
-from agentenv_gym.vmm.interface import BASE_MEMORY, Backend, Shape, Vmm
+from agentenv_gym.vmm.interface import Backend, Vmm
 
 Reply = TypeVar("Reply", bound=wire.Message)
 
@@ -40,9 +39,7 @@ _CLOCK_TOLERANCE_SECONDS = 0.25
 class Machine:
     """Once the VM has failed, every call raises the same `GuestError` or `HostError`."""
 
-    def __init__(self, backend: Backend, cache: Cache, shape: Shape) -> None:
-        self._backend = backend
-        self._shape = shape
+    def __init__(self, cache: Cache) -> None:
         self._folder = scratch.new_folder(cache.scratch_root, "vm")
         self._owner = os.getpid()
         self._resources = ExitStack()
@@ -52,36 +49,28 @@ class Machine:
         self._failure: AgentEnvError | None = None
         self._channel: Channel | None = None
         self._is_paused = False
+        self._state: State
         self.vmm: Vmm
 
     @classmethod
     def boot(
-        cls, backend: Backend, cache: Cache, shape: Shape, disk_mib: int, guest: GuestFiles
+        cls, backend: Backend, cache: Cache, blank: Bundle, kernel: Path, initramfs: Path
     ) -> Self:
-        with cls._starting(backend, cache, shape) as self:
-            sparse.share(guest.tools, self._folder / "tools")
-            sparse.share(guest.image, self._folder / "image")
-            sparse.write(self._folder / BASE_MEMORY, [], size=shape.memory_bytes)
-            create_disk(self._folder / "disk", disk_mib)
-            self.vmm = backend.boot(self._folder, shape, guest.kernel, guest.initramfs)
+        with cls._starting(cache, blank) as self:
+            self.vmm = backend.boot(self._folder, blank.manifest.shape, kernel, initramfs)
             self._resources.callback(self.vmm.close)
             try:
                 self._greet(_BOOT_SECONDS)
             except (OSError, wire.ProtocolError) as error:
                 failure = SetupError(f"the guest did not boot ({error}). {self.vmm.log()}")
-                raise self.vmm.host_fault() or failure from error
+                raise self._host_fault() or failure from error
         return self
 
     @classmethod
     def restore(cls, backend: Backend, cache: Cache, bundle: Bundle) -> Self:
-        with host_errors("restore a VM"):
-            manifest = bundle.manifest()
-        check_compatible(manifest, backend.platform())
-        with cls._starting(backend, cache, manifest.shape) as self:
-            for name in SHARED_FILES:
-                sparse.share(bundle.folder / name, self._folder / name)
-            layer.unpack(bundle.disk, self._folder / "disk")
-            self.vmm = backend.restore(self._folder, manifest.shape, bundle.state)
+        bundle.manifest.check_compatible(backend.platform())
+        with cls._starting(cache, bundle) as self:
+            self.vmm = backend.restore(self._folder, bundle.manifest.shape)
             self._resources.callback(self.vmm.close)
             self._is_paused = True
             self.wake()
@@ -116,22 +105,19 @@ class Machine:
             if self._channel is None:
                 self._greet(SILENCE_SECONDS)
 
-    def save(self, folder: Path, labels: dict[str, str] | None = None) -> Bundle:
+    def save(
+        self,
+        folder: Path,
+        labels: dict[str, str] | None = None,
+        attachments: Mapping[str, bytes] | None = None,
+    ) -> Bundle:
         """Pause the VM and write it to an empty folder. If that fails, the VM is unharmed."""
         self.pause()
-        bundle = Bundle(folder)
         try:
             with host_errors("take a snapshot"):
-                self.vmm.save(bundle.state)
-                layer.pack(self._folder / "disk", bundle.disk)
-                for name in SHARED_FILES:
-                    sparse.share(self._folder / name, folder / name)
-                platform = self._backend.platform()
-                return bundle.seal(
-                    Manifest(platform=platform, shape=self._shape, labels=labels or {})
-                )
+                return self._state.save(self.vmm, folder, labels or {}, attachments or {})
         except HostError as error:
-            if self.vmm.has_exited():
+            if self._failure or self.vmm.has_exited() or self._state.views.fault():
                 self._fail(error)
             raise
 
@@ -141,10 +127,11 @@ class Machine:
 
     @classmethod
     @contextmanager
-    def _starting(cls, backend: Backend, cache: Cache, shape: Shape) -> Iterator[Self]:
+    def _starting(cls, cache: Cache, origin: Bundle) -> Iterator[Self]:
         with host_errors("start a VM"), ExitStack() as undo:
-            self = cls(backend, cache, shape)
+            self = cls(cache)
             undo.callback(self.close)
+            self._state = State(cache, self._folder, origin, self._resources)
             yield self
             undo.pop_all()
 
@@ -154,12 +141,16 @@ class Machine:
         while True:
             self._connection.close()
             try:
-                channel = Channel(self.vmm.connect())
+                channel = Channel(self.vmm.connect(), self._state.views.alarms)
                 self._connection.callback(channel.close)
                 _set_clock(channel, deadline)
             except (ConnectionError, TimeoutError):
                 # The agent may not listen yet, or the guest may still be dropping old connections.
-                if self.vmm.has_exited() or time.monotonic() > deadline:
+                if (
+                    self.vmm.has_exited()
+                    or self._state.views.fault()
+                    or time.monotonic() > deadline
+                ):
                     raise
                 time.sleep(0.01)
             else:
@@ -177,6 +168,10 @@ class Machine:
         except (OSError, wire.ProtocolError) as error:
             self._fail(error)
 
+    def _host_fault(self) -> HostError | None:
+        # The helper comes first, since a VMM dies of SIGBUS when its memory cannot be served.
+        return self._state.views.fault() or self.vmm.host_fault()
+
     def _fail(self, cause: Exception) -> NoReturn:
         """Decide whose fault it is. It is the guest's unless the host has evidence otherwise."""
         if self._failure is None:
@@ -186,7 +181,7 @@ class Machine:
                 symptom = (
                     f"the guest {'fell silent' if isinstance(cause, TimeoutError) else 'crashed'}"
                 )
-            self._failure = self.vmm.host_fault() or GuestError(symptom)
+            self._failure = self._host_fault() or GuestError(symptom)
             self._release()
         raise type(self._failure)(*self._failure.args) from cause
 

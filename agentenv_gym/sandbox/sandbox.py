@@ -5,10 +5,10 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn, Self
 
-from agentenv_gym.errors import InvalidArgument, InvalidState, host_errors
+from agentenv_gym.errors import HostError, InvalidArgument, InvalidState, host_errors
 from agentenv_gym.guest import protocol as wire
 from agentenv_gym.sandbox import arguments, files
 from agentenv_gym.sandbox.bundle import Bundle
@@ -20,6 +20,8 @@ from agentenv_gym.settings import Settings
 from agentenv_gym.storage import scratch
 from agentenv_gym.storage.cache import Cache
 from agentenv_gym.vmm import open_backend
+
+_MAX_BACKLOG_BYTES = 64 << 20
 
 
 class Sandbox:
@@ -49,8 +51,10 @@ class Sandbox:
     def restore(cls, snapshot: Snapshot | str, **settings: Any) -> Self:
         """Start a VM from a snapshot or its id. It has the CPUs, memory and disk that it had."""
         loaded = Settings.load(**settings)
-        found = Snapshot._find(snapshot, loaded)
-        return cls._from_bundle(found._open(), loaded.with_defaults(**dict(found._settings)))
+        if isinstance(snapshot, Snapshot):
+            loaded = loaded.with_defaults(**snapshot._settings.model_dump(exclude_unset=True))
+        with Snapshot._find(snapshot, loaded)._opened() as bundle:
+            return cls._from_bundle(bundle, loaded)
 
     def shell(self, script: str, timeout: float | None = None) -> Result:
         """Run a script in the persistent shell. `timeout` defaults to `step_timeout`."""
@@ -188,12 +192,25 @@ class Sandbox:
             yield self._machine
 
     @contextmanager
-    def _saved(self, labels: dict[str, str] | None = None) -> Iterator[Bundle]:
+    def _saved(
+        self, labels: dict[str, str] | None = None, attachments: Mapping[str, bytes] | None = None
+    ) -> Iterator[Bundle]:
         """Save the VM to a folder that lasts as long as the block. The VM runs on meanwhile."""
         with host_errors("take a snapshot"), self._cache.temporary_folder() as folder:
             with self._using() as machine:
                 try:
-                    bundle = machine.save(folder, labels)
+                    bundle = machine.save(folder, labels, attachments)
+                    if machine.vmm.backlog_bytes > _MAX_BACKLOG_BYTES:
+                        self._carry_on_from(bundle)
                 finally:
-                    machine.wake()
+                    self._machine.wake()
             yield bundle
+
+    def _carry_on_from(self, bundle: Bundle) -> None:
+        """Swap the VM for its own restore, whose next snapshot costs only what changes."""
+        with suppress(HostError):
+            fresh = Machine.restore(open_backend(self._settings), self._cache, bundle)
+            old, self._machine = self._machine, fresh
+            old.close()
+            if self._is_closed:
+                fresh.close()

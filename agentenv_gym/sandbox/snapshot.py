@@ -3,20 +3,24 @@
 import builtins
 import re
 import secrets
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from agentenv_gym.errors import InvalidArgument, SnapshotNotFound, host_errors
-from agentenv_gym.sandbox.bundle import Bundle
+from agentenv_gym.errors import HostError, InvalidArgument, SnapshotNotFound, host_errors
+from agentenv_gym.sandbox.bundle import Bundle, Manifest
+from agentenv_gym.sandbox.repository import SNAPSHOTS, Repository
 from agentenv_gym.settings import Settings
-from agentenv_gym.storage import scratch, sparse
-from agentenv_gym.storage.cache import Cache, publish
+from agentenv_gym.storage import scratch
+from agentenv_gym.storage.cache import Cache
 
 _ID = re.compile(r"snap-[0-9a-f]{24}")
+
+arrivals: dict[str, Callable[[], None]] = {}
+"""For each snapshot that another node is still uploading for this process, how to wait for it."""
 
 
 @dataclass(frozen=True)
@@ -33,72 +37,90 @@ class Snapshot:
 
     def persist(self) -> None:
         """Make the snapshot permanent. This returns once it is durable in the store."""
-        stored = self._settings.store / "snapshots" / self.id
-        with host_errors(f"persist {self.id} in {self._settings.store}"):
-            if not stored.exists():
-                source = self._open().folder
-                stored.parent.mkdir(parents=True, exist_ok=True)
-                _copy_bundle(source, stored, self._settings.store / "incoming")
+        manifest, folder = _locate(self.id, self._settings)
+        if folder or manifest.owner:
+            Repository(self._settings).upload(SNAPSHOTS + self.id, manifest, folder, owner=None)
 
     def delete(self) -> None:
         """Remove the snapshot, if it still exists. Descendants and running VMs are unharmed."""
-        store, root = self._settings.store, Cache(self._settings.cache_dir).scratch_root
-        copies = [(folder, root) for folder in root.glob(f"*/*{self.id}")]
-        copies += [(folder, store / "incoming") for folder in store.glob(f"snapshots/{self.id}")]
-        with host_errors(f"delete {self.id}"):
-            for folder, scratch_root in copies:
-                # Moved first, so that nobody finds half of it.
-                with suppress(FileNotFoundError), scratch.temporary_folder(scratch_root) as trash:
-                    folder.rename(trash)
+        with suppress(HostError):
+            _await_arrival(self.id)
+        self._discard()
+        Repository(self._settings).store.delete(SNAPSHOTS + self.id)
 
     @classmethod
     def list(cls, labels: Mapping[str, str] | None = None, **settings: Any) -> builtins.list[Self]:
         """Return the snapshots with these labels, on this host and in the store, oldest first."""
-        wanted, where = checked_labels(labels), Settings.load(**settings)
-        found = set()
-        for folder in _homes(where, "snap-*"):
-            with suppress(FileNotFoundError):
-                found.add(cls._describe(folder, where))
-        matching = (each for each in found if wanted.items() <= each.labels.items())
-        return sorted(matching, key=lambda each: each.created)
+        where = Settings.load(**settings)
+        found = manifests(where, checked_labels(labels))
+        return [cls._describe(name, manifest, where) for name, (manifest, _) in found.items()]
 
     @classmethod
     def _find(cls, snapshot: object, settings: Settings) -> Self:
-        """Return the snapshot that a `Snapshot` or an id names, if it still exists."""
+        """Return the snapshot that a `Snapshot` or an id names, for use with this cache."""
         if isinstance(snapshot, cls):
-            return cls._find(snapshot.id, snapshot._settings)
+            own_store = settings.model_copy(update={"store": snapshot._settings.store})
+            return cls._find(snapshot.id, own_store)
         if not isinstance(snapshot, str):
             raise InvalidArgument(f"snapshot must be a Snapshot or its id, not {snapshot!r}")
-        return cls._describe(_home(settings, snapshot), settings)
+        return cls._describe(snapshot, _locate(snapshot, settings)[0], settings)
 
     @classmethod
     def _register(cls, bundle: Bundle, settings: Settings) -> Self:
         """Turn a bundle in this process's scratch folder into a snapshot."""
-        folder = bundle.folder.rename(bundle.folder.with_name(f"snap-{secrets.token_hex(12)}"))
-        return cls._describe(folder, settings)
+        name = f"snap-{secrets.token_hex(12)}"
+        bundle.folder.rename(bundle.folder.with_name(name))
+        return cls._describe(name, bundle.manifest, settings)
 
     @classmethod
-    def _describe(cls, folder: Path, settings: Settings) -> Self:
-        manifest = Bundle(folder).manifest()
-        return cls(folder.name, manifest.labels, manifest.created, settings)
+    def _describe(cls, name: str, manifest: Manifest, settings: Settings) -> Self:
+        return cls(name, manifest.labels, manifest.created, settings)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Bundle]:
+        """Yield the snapshot's files in the cache, fetched from the store if need be."""
+        manifest, folder = _locate(self.id, self._settings)
+        if folder:
+            yield Bundle(folder, manifest)
+        else:
+            with Cache(self._settings.cache_dir).temporary_folder() as empty:
+                yield Repository(self._settings).download(manifest, empty)
 
     def _adopt(self) -> None:
         """Tie the snapshot's life to this process, in place of the one that took it."""
-        with host_errors(f"take over {self.id}"):
+        with self._opened() as bundle, host_errors(f"take over {self.id}"):
             own = scratch.own_folder(Cache(self._settings.cache_dir).scratch_root)
-            _home(self._settings, self.id).rename(own / self.id)
+            bundle.folder.rename(own / self.id)
 
-    def _open(self) -> Bundle:
-        """Return the snapshot's files in the cache, fetching them from the store if need be."""
-        root = Cache(self._settings.cache_dir).scratch_root
-        home = _home(self._settings, self.id)
-        if home.is_relative_to(root):
-            return Bundle(home)
-        with host_errors(f"fetch {self.id} from {self._settings.store}"):
-            copy = scratch.own_folder(root) / f"copy-of-{self.id}"
-            if not copy.exists():
-                _copy_bundle(home, copy, root)
-        return Bundle(copy)
+    def _share(self, owner: str) -> None:
+        """Let other nodes restore the snapshot, for as long as the lease `owner` is held."""
+        repository, key = Repository(self._settings), SNAPSHOTS + self.id
+        if not repository.manifest(key):
+            repository.upload(key, *_locate(self.id, self._settings), owner=owner)
+
+    def _discard(self) -> None:
+        """Remove this node's copy, and leave the store alone."""
+        cache = Cache(self._settings.cache_dir)
+        with host_errors(f"delete {self.id}"):
+            for folder in _folders(cache, self.id):
+                # Renamed first, so that nobody finds half of it. That takes no room on the disk.
+                with suppress(FileNotFoundError):
+                    scratch.remove(folder.rename(folder.with_name(f"deleted-{self.id}")))
+
+
+def manifests(settings: Settings, labels: dict[str, str]) -> dict[str, tuple[Manifest, bool]]:
+    """Return the manifests with these labels by id, oldest first, and whether each is persisted."""
+    for name in list(arrivals):
+        with suppress(HostError):
+            _await_arrival(name)
+    found = {}
+    for folder in _folders(Cache(settings.cache_dir), "snap-*"):
+        with suppress(FileNotFoundError):
+            found[folder.name] = Bundle.read(folder).manifest, False
+    for name, manifest in Repository(settings).manifests(SNAPSHOTS).items():
+        found[name] = manifest, manifest.owner is None
+    names = [name for name in found if labels.items() <= found[name][0].labels.items()]
+    return {name: found[name] for name in sorted(names, key=lambda name: found[name][0].created)}
 
 
 def checked_labels(labels: object) -> dict[str, str]:
@@ -109,27 +131,26 @@ def checked_labels(labels: object) -> dict[str, str]:
     raise InvalidArgument(f"labels must map str to str, unlike {labels!r}")
 
 
-def _homes(settings: Settings, pattern: str) -> list[Path]:
-    cached = Cache(settings.cache_dir).scratch_root.glob(f"*/{pattern}")
-    stored = settings.store.glob(f"snapshots/{pattern}")
-    return [*(folder for folder in cached if scratch.is_live(folder.parent)), *stored]
-
-
-def _home(settings: Settings, snapshot_id: str) -> Path:
-    if _ID.fullmatch(snapshot_id) and (homes := _homes(settings, snapshot_id)):
-        return homes[0]
+def _locate(name: str, settings: Settings) -> tuple[Manifest, Path | None]:
+    """Return a snapshot's manifest, and its folder if it is on this node."""
+    if _ID.fullmatch(name):
+        _await_arrival(name)
+        for folder in _folders(Cache(settings.cache_dir), name):
+            with suppress(FileNotFoundError):
+                return Bundle.read(folder).manifest, folder
+        if manifest := Repository(settings).manifest(SNAPSHOTS + name):
+            return manifest, None
     raise SnapshotNotFound(
-        f"there is no snapshot {snapshot_id!r} in {settings.cache_dir} or {settings.store}. "
+        f"there is no snapshot {name!r} in {settings.cache_dir} or {settings.store}. "
         "A snapshot ends with the process that took it, unless it was persisted."
     )
 
 
-def _copy_bundle(source: Path, target: Path, scratch_root: Path) -> None:
-    with scratch.temporary_folder(scratch_root) as folder:
-        for path in filter(Path.is_file, source.iterdir()):
-            sparse.share(path, folder / path.name)
-        try:
-            publish(folder, target)
-        except OSError:
-            if not target.exists():
-                raise
+def _folders(cache: Cache, pattern: str) -> list[Path]:
+    return [x for x in cache.scratch_root.glob(f"*/{pattern}") if scratch.is_live(x.parent)]
+
+
+def _await_arrival(name: str) -> None:
+    if wait := arrivals.get(name):
+        wait()
+        arrivals.pop(name, None)

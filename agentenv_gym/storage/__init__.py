@@ -1,1 +1,1 @@
-"""Files on the host: layers, the cache, each process's scratch folder, and saved snapshots."""
+"""Layers and where they live: the cache, the stores, and the helper that shows them as files."""

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,19 +43,26 @@ class Cache:
                         publish(folder, entry)
         return entry
 
-    def temporary_folder(self) -> AbstractContextManager[Path]:
-        return scratch.temporary_folder(self.scratch_root)
+    @contextmanager
+    def temporary_folder(self) -> Iterator[Path]:
+        """Yield an empty folder, which is removed afterwards unless it has been moved."""
+        with host_errors(f"write to the cache {self.root}"):
+            folder = scratch.new_folder(self.scratch_root, "tmp")
+        try:
+            yield folder
+        finally:
+            scratch.remove(folder)
 
 
 def publish(folder: Path, target: Path) -> None:
     """Move a folder into place, so that it is whole there even after a power cut."""
     for path in (*folder.iterdir(), folder):
-        _sync(path)
+        sync(path)
     folder.rename(target)
-    _sync(target.parent)
+    sync(target.parent)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -40,16 +40,6 @@ def new_folder(root: Path, kind: str) -> Path:
     return folder
 
 
-@contextmanager
-def temporary_folder(root: Path) -> Iterator[Path]:
-    """Yield an empty folder, which is removed afterwards unless it has been moved."""
-    folder = new_folder(root, "tmp")
-    try:
-        yield folder
-    finally:
-        remove(folder)
-
-
 def is_live(folder: Path) -> bool:
     """Tell whether the owner of a folder still runs."""
     try:

@@ -7,11 +7,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 Piece = tuple[int, bytes]
 """An offset, and the bytes that belong there."""
 
 _FICLONE = 0x4004_9409
-_PIECE_BYTES = 1 << 20
+PIECE_BYTES = 1 << 20
 
 
 def extents(descriptor: int) -> Iterator[tuple[int, int]]:
@@ -33,12 +36,18 @@ def read_ranges(
 ) -> Iterator[Piece]:
     """Read ranges, which count from `base`, in pieces of a modest size."""
     for start, end in ranges:
-        for offset in range(start, end, _PIECE_BYTES):
-            count = min(_PIECE_BYTES, end - offset)
+        for offset in range(start, end, PIECE_BYTES):
+            count = min(PIECE_BYTES, end - offset)
             data = os.pread(descriptor, count, base + offset)
             if len(data) != count:
                 raise OSError(errno.EIO, f"read {len(data)} of {count} bytes at offset {offset}")
             yield offset, data
+
+
+def runs(flags: NDArray[np.bool_], unit: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each run of set flags, where a flag stands for `unit` bytes."""
+    edges = (np.flatnonzero(np.diff(flags, prepend=False, append=False)) * unit).tolist()
+    return zip(edges[::2], edges[1::2], strict=True)
 
 
 def read(path: Path) -> Iterator[Piece]:
@@ -47,15 +56,19 @@ def read(path: Path) -> Iterator[Piece]:
         yield from read_ranges(file.fileno(), extents(file.fileno()))
 
 
-def write(path: Path, pieces: Iterable[Piece], *, size: int | None = None, base: int = 0) -> None:
-    """Write pieces into a file, at offsets that count from `base`. A `size` creates the file."""
+def write(path: Path, pieces: Iterable[Piece], *, size: int | None = None) -> None:
+    """Write pieces into a file. A `size` creates the file."""
     with path.open("r+b" if size is None else "xb", buffering=0) as file:
         if size is not None:
             file.truncate(size)
         for offset, data in pieces:
-            written = 0
-            while written < len(data):
-                written += os.pwrite(file.fileno(), data[written:], base + offset + written)
+            write_at(file.fileno(), offset, data)
+
+
+def write_at(descriptor: int, offset: int, data: bytes) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(descriptor, data[written:], offset + written)
 
 
 def copy(source: Path, target: Path) -> None:

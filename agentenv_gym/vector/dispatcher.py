@@ -150,6 +150,7 @@ def _lost(last: Transition, error: HostError) -> Transition:
     """Return the step that a slot would have reported, had it been able to."""
     step = last.info.get("step", 0) + 1
     info = Info(last.info.get("task_id", ""), step, env_error=True, error=str(error))
+    info = replace(info, checkpoint=last.info.get("checkpoint", ""))
     observation = "" if isinstance(last.observation, str) else last.observation
     return Transition(observation, dict(vars(info)), truncated=True)
 

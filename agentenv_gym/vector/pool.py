@@ -10,12 +10,13 @@ from typing import Any
 import cloudpickle
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from agentenv_gym.errors import HostError, InvalidArgument, InvalidState
+from agentenv_gym.settings import Settings
 from agentenv_gym.vector import ray_runtime
+from agentenv_gym.vector.cluster import Cluster, start_actor
 from agentenv_gym.vector.slot import Heritage
-from agentenv_gym.vector.worker import Outcome, Surroundings, Worker
+from agentenv_gym.vector.worker import Outcome, Worker
 from agentenv_gym.vector.wrapper_state import AnyEnv
 
 Call = tuple[str, tuple[Any, ...]]
@@ -39,21 +40,23 @@ class Ticket:
 
 
 class Pool:
-    def __init__(self, env_fn: Callable[[], AnyEnv], size: int, vms_per_actor: int | None) -> None:
+    def __init__(self, env_fn: Callable[[], AnyEnv], size: int, settings: Settings) -> None:
         self._env_fn = _pickled(env_fn, "env_fn")
-        self._surroundings = Surroundings.here()
         self._owner = os.getpid()
         self.heritages = [Heritage() for _ in range(size)]
         self._actors: dict[int, Any] = {}
+        self._nodes: dict[int, str] = {}
         with ExitStack() as resources:
             resources.enter_context(ray_runtime.running())
+            self.cluster = Cluster(settings)
             resources.callback(self._end_actors)
-            self._node = ray.get_runtime_context().get_node_id()
-            cpus = max(1, ray.cluster_resources().get("CPU", 1))
-            self._per_actor = vms_per_actor or math.ceil(size / (_UNPACKED_VMS_PER_CPU * cpus))
-            for slot in range(size):
-                self._actor_of(slot)
+            unpacked = _UNPACKED_VMS_PER_CPU * self.cluster.cpus()
+            self._per_actor = settings.vms_per_actor or math.ceil(size / unpacked)
+            self._start_actors(range(size))
             self._resources = resources.pop_all()
+
+    def node_of(self, slot: int) -> str:
+        return self._nodes[slot // self._per_actor]
 
     def submit(self, calls: Mapping[int, Call], *, batched: bool) -> list[Ticket]:
         """Send calls. Batched, each actor gets one message, and answers when all are done."""
@@ -63,9 +66,10 @@ class Pool:
         for slot, call in calls.items():
             batch = batches.setdefault(slot // self._per_actor if batched else slot, {})
             batch[slot] = _pickled(call, f"the argument for slot {slot}")
+        self._start_actors(calls)
         tickets = []
         for batch in batches.values():
-            actor = self._actor_of(next(iter(batch)))
+            actor = self._actors[next(iter(batch)) // self._per_actor]
             tickets.append(Ticket(tuple(batch), actor, actor.run.remote(batch)))
         return tickets
 
@@ -103,37 +107,38 @@ class Pool:
         if os.getpid() == self._owner:
             self._resources.close()
 
-    def _actor_of(self, slot: int) -> Any:
-        group = slot // self._per_actor
-        if group not in self._actors:
-            slots = range(len(self.heritages))[group * self._per_actor :][: self._per_actor]
-            heritages = {index: cloudpickle.dumps(self.heritages[index]) for index in slots}
-            actor_class: Any = _REMOTE_WORKER.options(
-                # An episode's call for each slot, a query beside it, and a spare one for closing.
-                max_concurrency=2 * len(slots) + 1,
-                # Snapshots lie in this node's cache.
-                scheduling_strategy=NodeAffinitySchedulingStrategy(self._node, soft=False),
-            )
-            self._actors[group] = actor_class.remote(self._surroundings, self._env_fn, heritages)
-        return self._actors[group]
+    def _start_actors(self, slots: Iterable[int]) -> None:
+        """Give an actor to each of these slots that has none."""
+        groups = sorted({slot // self._per_actor for slot in slots} - self._actors.keys())
+        everyone = range(len(self.heritages))
+        members = [everyone[group * self._per_actor :][: self._per_actor] for group in groups]
+        nodes = self.cluster.place([len(each) for each in members]) if groups else []
+        for group, own, node in zip(groups, members, nodes, strict=True):
+            heritages = {slot: cloudpickle.dumps(self.heritages[slot]) for slot in own}
+            arguments = self.cluster.surroundings(node), self._env_fn, heritages
+            # An episode's call for each slot, a query beside it, and a spare one for closing.
+            threads = 2 * len(own) + 1
+            self._actors[group] = start_actor(_WORKER, node, *arguments, max_concurrency=threads)
+            self._nodes[group] = node
 
     def _end_actors(self) -> None:
         actors, self._actors = list(self._actors.values()), {}
-        if actors and self._is_connected():
+        if self._is_connected():
             try:
-                closings = [actor.close.remote() for actor in actors]
-                ray.wait(closings, num_returns=len(closings), timeout=_CLOSE_SECONDS)
+                self.cluster.finish_uploads()
+                if closings := [actor.close.remote() for actor in actors]:
+                    ray.wait(closings, num_returns=len(closings), timeout=_CLOSE_SECONDS)
             finally:
+                self.cluster.close()
                 for actor in actors:
                     ray.kill(actor)
 
     def _is_connected(self) -> bool:
         # Any other call would quietly start a new Ray.
-        return ray.is_initialized() and ray.get_runtime_context().get_node_id() == self._node
+        return ray.is_initialized() and ray.get_runtime_context().get_node_id() == self.cluster.home
 
 
-# With any share of a CPU, actors would wait for ever beside a trainer that holds them all.
-_REMOTE_WORKER: Any = ray.remote(num_cpus=0)(Worker)
+_WORKER = ray.remote(Worker)
 
 
 def _pickled(value: object, what: str) -> bytes:

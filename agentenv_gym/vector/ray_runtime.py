@@ -24,7 +24,6 @@ from agentenv_gym.storage import scratch
 _PRIVATE_VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "AWS_EC2_METADATA_DISABLED": "true",
 }
 _TOKEN = ".ray/auth_token"
 _OBJECT_STORE_BYTES = 256 << 20

@@ -47,6 +47,7 @@ class Slot:
         self._env = env
         self._core = core_of(env)
         self._last: tuple[Any, dict[str, Any]] | None = None
+        self._core._is_in_slot = True
         vars(self._core).update(heritage.generator)
         for name, value in heritage.attributes.items():
             self.set_attr(name, value)
@@ -65,13 +66,13 @@ class Slot:
         self._check_begun()
         observation, reward, terminated, truncated, info = self._env.step(action)
         self._last = observation, info
+        if not truncated:
+            self._core._checkpoint(self._attachments)
         return Transition(observation, info, float(reward), bool(terminated), bool(truncated))
 
     def snapshot(self, labels: Mapping[str, str]) -> Snapshot:
         self._check_begun()
-        return self._core._snapshot(
-            labels, {_ATTACHMENT: wrapper_state.dump(self._env, self._last)}
-        )
+        return self._core._snapshot(labels, self._attachments())
 
     def grade(self) -> Grade:
         self._check_begun()
@@ -95,14 +96,18 @@ class Slot:
         start = self._core._chosen_start(options)
         if not isinstance(start, Snapshot):
             return None
-        bundle = start._open()
-        saved = bundle.attachment(_ATTACHMENT)
-        apply = wrapper_state.prepare(self._env, saved) if saved else None
-        if apply is None:
-            return None
-        self._core._resume(bundle)
+        with start._opened() as bundle:
+            saved = bundle.attachment(_ATTACHMENT)
+            apply = wrapper_state.prepare(self._env, saved) if saved else None
+            if apply is None:
+                return None
+            self._core._resume(bundle)
         super(ShellEnv, self._core).reset(seed=seed)
-        return apply()
+        observation, info = apply()
+        return observation, info | ({"checkpoint": ""} if "checkpoint" in info else {})
+
+    def _attachments(self) -> dict[str, bytes]:
+        return {_ATTACHMENT: wrapper_state.dump(self._env, self._last)}
 
     def _check_begun(self) -> None:
         # The driver lets no call through before a reset, so this slot has replaced another.

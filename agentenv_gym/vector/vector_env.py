@@ -60,14 +60,15 @@ class AgentVectorEnv(VectorEnv[Any, Any, Any]):
             self.single_action_space = env.action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        # Here a missing program is one error, and the guest's first build shows its progress.
         settings = self._model._settings
-        open_backend(settings)
-        build_guest(Cache(settings.cache_dir))
+        if not settings.has_shared_store:
+            # Here a missing program is one error, and the guest's first build shows its progress.
+            open_backend(settings)
+            build_guest(Cache(settings.cache_dir))
 
         from agentenv_gym.vector.pool import Pool
 
-        self._pool = Pool(env_fn, self.num_envs, settings.vms_per_actor)
+        self._pool = Pool(env_fn, self.num_envs, settings)
         self._release = weakref.finalize(self, self._pool.close)
         blank = batches.no_observation(self.single_observation_space)
         self._slots = Dispatcher(self._pool, self.num_envs, self.autoreset_mode, blank)
@@ -134,11 +135,16 @@ class AgentVectorEnv(VectorEnv[Any, Any, Any]):
         each = batches.spread(named, self.num_envs, "sources")
         moves = {slot: source for slot, source in enumerate(each) if source != slot}
         self._slots.check(moves)
-        origins = sorted(set(moves.values()))
+        cluster, node_of = self._pool.cluster, self._pool.node_of
         with ExitStack() as stack:
-            saved = dict(zip(origins, self.snapshot(origins), strict=True))
-            for snapshot in saved.values():
-                stack.callback(snapshot.delete)
+            saved = self._save(sorted(set(moves.values())), {})
+            travelling = {x for slot, x in moves.items() if node_of(slot) != node_of(x)}
+            for source, snapshot in saved.items():
+                stack.callback(
+                    cluster.drop, snapshot, node_of(source), was_shared=source in travelling
+                )
+            for source in travelling:
+                cluster.share(saved[source], node_of(source))
             self._reset_now({slot: (None, {"snapshot": saved[x]}) for slot, x in moves.items()})
         return self._latest(range(self.num_envs))
 
@@ -146,17 +152,8 @@ class AgentVectorEnv(VectorEnv[Any, Any, Any]):
         self, env_ids: Iterable[int] | None = None, labels: Mapping[str, str] | None = None
     ) -> list[Snapshot]:
         """Save the running episodes of these idle slots, with the state of their wrappers."""
-        slots = self._ids(env_ids)
-        self._slots.check(slots, running=True)
-        outcomes = self._pool.call(dict.fromkeys(slots, ("snapshot", (checked_labels(labels),))))
-        with ExitStack() as undo:
-            for outcome in outcomes.values():
-                if not outcome.error:
-                    undo.callback(outcome.value.delete)
-                    outcome.value._adopt()
-            snapshots = [outcomes[slot].get() for slot in slots]
-            undo.pop_all()
-        return snapshots
+        saved = self._save(self._ids(env_ids), checked_labels(labels))
+        return [self._pool.cluster.keep(saved[slot], self._pool.node_of(slot)) for slot in saved]
 
     def grade(self, env_ids: Iterable[int] | None = None) -> list[Grade]:
         """Grade these idle slots as they stand. Their episodes go on."""
@@ -207,10 +204,22 @@ class AgentVectorEnv(VectorEnv[Any, Any, Any]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _save(self, slots: list[int], labels: dict[str, str]) -> dict[int, Snapshot]:
+        """Have the actors snapshot all of these slots, or none."""
+        self._slots.check(slots, running=True)
+        outcomes = self._pool.call(dict.fromkeys(slots, ("snapshot", (labels,))))
+        if any(outcome.error for outcome in outcomes.values()):
+            for slot in (slot for slot in slots if not outcomes[slot].error):
+                node = self._pool.node_of(slot)
+                self._pool.cluster.drop(outcomes[slot].value, node, was_shared=False)
+        return {slot: outcomes[slot].get() for slot in slots}
+
     def _checked(self, resets: dict[int, tuple[Any, Any]]) -> dict[int, tuple[Any, Any]]:
-        """Refuse an unknown task or snapshot here, before any slot has changed."""
-        for _, options in resets.values():
-            self._model._chosen_start(options)
+        """Refuse an unknown task or snapshot before any slot changes, and let all nodes see one."""
+        starts = {self._model._chosen_start(options) for _, options in resets.values()}
+        for start in starts:
+            if isinstance(start, Snapshot):
+                self._pool.cluster.share(start, self._pool.cluster.home)
         return resets
 
     def _reset_now(self, resets: Mapping[int, tuple[Any, Any]]) -> None:

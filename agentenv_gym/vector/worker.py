@@ -7,7 +7,8 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import cloudpickle
@@ -40,18 +41,28 @@ class Surroundings:
     folder: str
     import_path: list[str]
     variables: dict[str, str]
+    is_home: bool = True
 
     @classmethod
     def here(cls) -> Self:
         variables = {name: value for name, value in os.environ.items() if _is_carried(name)}
         return cls(os.getcwd(), sys.path.copy(), variables)
 
+    def for_another_node(self) -> Self:
+        """Leave out the paths that each node has of its own."""
+        shared = {k: v for k, v in self.variables.items() if _is_the_same_on_all_nodes(k)}
+        return replace(self, variables=shared, is_home=False)
+
     def adopt(self) -> None:
-        os.chdir(self.folder)
+        with suppress(FileNotFoundError):
+            os.chdir(self.folder)
         sys.path += [entry for entry in self.import_path if entry not in sys.path]
-        for name in filter(_is_carried, list(os.environ)):
+        is_replaced = _is_carried if self.is_home else _is_the_same_on_all_nodes
+        for name in filter(is_replaced, list(os.environ)):
             del os.environ[name]
         os.environ.update(self.variables)
+        # The driver gives any warning about the back end, once for all actors.
+        vmm.logger.setLevel(logging.ERROR)
 
 
 class Worker:
@@ -61,8 +72,6 @@ class Worker:
         self, surroundings: Surroundings, env_fn: bytes, heritages: dict[int, bytes]
     ) -> None:
         surroundings.adopt()
-        # The driver has given any warning about the back end, once for all actors.
-        vmm.logger.setLevel(logging.ERROR)
         self._env_fn = env_fn
         self._heritages = heritages
         self._slots: dict[int, Slot] = {}
@@ -113,4 +122,9 @@ def _pickled(outcome: Outcome, index: int) -> bytes:
 
 
 def _is_carried(variable: str) -> bool:
-    return variable.startswith((PREFIX, "XDG_")) or variable in ("HOME", "PATH")
+    return variable.startswith((PREFIX, "AWS_", "XDG_")) or variable in ("HOME", "PATH")
+
+
+def _is_the_same_on_all_nodes(variable: str) -> bool:
+    own = f"{PREFIX}CACHE_DIR", f"{PREFIX}FIRECRACKER"
+    return variable.startswith(PREFIX) and variable not in own

@@ -5,28 +5,30 @@ import json
 import os
 import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from agentenv_gym.errors import HostError, SetupError
 from agentenv_gym.guest.protocol import VSOCK_PORT
-from agentenv_gym.host import cpu
+from agentenv_gym.host import cpu, sockets
 from agentenv_gym.settings import Settings
-from agentenv_gym.storage import layer, sparse
-from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage import sparse
+from agentenv_gym.storage.sparse import Piece
 from agentenv_gym.vmm import firecracker_release as release
 from agentenv_gym.vmm.interface import (
-    BASE_MEMORY,
     CONTROL_TIMEOUT_SECONDS,
+    DEVICES,
     DRIVES,
     KERNEL_ARGUMENTS,
-    SavedState,
+    MEMORY,
     Shape,
     Vmm,
 )
 
 _API = "api.sock"
 _VSOCK = "vsock.sock"
-# A sparse file of all that differs from the base memory. Each diff snapshot merges into it.
+# A sparse file of the pages that are not yet in a layer. A diff snapshot merges into it.
 _CHANGES = "changes"
 _VSOCK_TIMEOUT_SECONDS = 10.0
 
@@ -36,7 +38,6 @@ class Firecracker:
         if problem := cpu.kvm_problem():
             raise SetupError(f"cannot start Firecracker: {problem}. Run: agentenv-gym doctor")
         self._program = release.require(settings)
-        self._cache = Cache(settings.cache_dir)
 
     @property
     def kernel_arguments(self) -> str:
@@ -51,14 +52,8 @@ class Firecracker:
         }
 
     def boot(self, folder: Path, shape: Shape, kernel: Path, initramfs: Path) -> Vmm:
-        if not sparse.has_exact_holes(folder):
-            raise SetupError(
-                f"Firecracker's snapshots need exact sparse files, which {self._cache.root} lacks. "
-                "Set cache_dir to a folder on ext4, XFS or uncompressed btrfs."
-            )
         vmm = _FirecrackerProcess(folder)
         with vmm.starting():
-            sparse.write(folder / _CHANGES, [], size=shape.memory_bytes)
             vmm.launch(self._program)
             size = {"vcpu_count": shape.vcpus, "mem_size_mib": shape.memory_mib}
             vmm.request("PUT", "/machine-config", **size, track_dirty_pages=True)
@@ -72,34 +67,23 @@ class Firecracker:
             vmm.request("PUT", "/actions", action_type="InstanceStart")
         return vmm
 
-    def restore(self, folder: Path, shape: Shape, state: SavedState) -> Vmm:
+    def restore(self, folder: Path, shape: Shape) -> Vmm:
         vmm = _FirecrackerProcess(folder)
         with vmm.starting():
-            layer.unpack(state.memory_changes, folder / _CHANGES)
-            memory = {"backend_type": "File", "backend_path": str(self._whole(folder, state))}
             vmm.launch(self._program)
-            files = {"snapshot_path": str(state.devices), "mem_backend": memory}
+            memory = {"backend_type": "File", "backend_path": MEMORY}
+            files = {"snapshot_path": DEVICES, "mem_backend": memory}
             vmm.request("PUT", "/snapshot/load", **files, track_dirty_pages=True)
         return vmm
-
-    def _whole(self, folder: Path, state: SavedState) -> Path:
-        """Return the saved memory as the one file that Firecracker wants, which clones share."""
-
-        def build(target: Path) -> None:
-            sparse.copy(folder / BASE_MEMORY, target / "memory")
-            sparse.write(target / "memory", layer.read(state.memory_changes))
-
-        if next(layer.read(state.memory_changes), None) is None:
-            return folder / BASE_MEMORY
-        return self._cache.build_once(state.memory_changes.parent / "whole", build) / "memory"
 
 
 class _FirecrackerProcess(Vmm):
     def launch(self, program: Path) -> None:
-        # A socket's path may have 107 bytes, so ours go through a descriptor of the folder.
-        handle = os.open(self._folder, os.O_PATH)
-        self._resources.callback(os.close, handle)
-        self._short_folder = f"/proc/self/fd/{handle}"
+        if not sparse.has_exact_holes(self._folder):
+            raise SetupError(
+                f"Firecracker's snapshots need exact sparse files, which {self._folder} lacks. "
+                "Set cache_dir to a folder on ext4, XFS or uncompressed btrfs."
+            )
         self._launch([program, "--api-sock", _API, "--level", "Warning"])
         deadline = time.monotonic() + CONTROL_TIMEOUT_SECONDS
         # Firecracker gives no sign when it starts to listen.
@@ -137,13 +121,12 @@ class _FirecrackerProcess(Vmm):
     def resume(self) -> None:
         self.request("PATCH", "/vm", state="Resumed")
 
-    def save(self, state: SavedState) -> None:
-        files = {"snapshot_path": str(state.devices), "mem_file_path": _CHANGES}
+    @contextmanager
+    def saving(self, devices: Path) -> Iterator[Iterator[Piece]]:
+        files = {"snapshot_path": str(devices), "mem_file_path": _CHANGES}
         self.request("PUT", "/snapshot/create", **files, snapshot_type="Diff")
-        layer.pack(self._folder / _CHANGES, state.memory_changes)
+        yield sparse.read(self._folder / _CHANGES)
+        (self._folder / _CHANGES).unlink()
 
     def _dial(self, name: str, timeout: float) -> socket.socket:
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(timeout)
-            connection.connect(f"{self._short_folder}/{name}")
-            return connection.dup()
+        return sockets.dial(self._folder, name, timeout)

@@ -5,19 +5,23 @@ import socket
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from agentenv_gym.errors import HostError
 from agentenv_gym.host import children
+from agentenv_gym.storage.sparse import Piece
 
 DRIVES = {"tools": "read-only", "image": "read-only", "disk": "writable"}
 """The files that the guest sees as vda, vdb and vdc."""
 
-BASE_MEMORY = "memory"
-"""The guest's memory as a plain file. It never changes, and all VMs of a template share it."""
+MEMORY = "memory"
+"""The memory that the VM starts from. It never changes, and is shared with the VM's siblings."""
+
+DEVICES = "devices"
+"""The state of the CPUs and devices that the VM starts from, in the VMM's own format."""
 
 KERNEL_ARGUMENTS = "console=ttyS0 quiet loglevel=1 panic=-1 pci=off cryptomgr.notests"
 CONTROL_TIMEOUT_SECONDS = 300.0
@@ -31,14 +35,6 @@ class Shape:
     @property
     def memory_bytes(self) -> int:
         return self.memory_mib << 20
-
-
-@dataclass(frozen=True)
-class SavedState:
-    """Where a VM's state is kept: its devices, and a layer of changes to the base memory."""
-
-    devices: Path
-    memory_changes: Path
 
 
 class Vmm(ABC):
@@ -60,8 +56,16 @@ class Vmm(ABC):
     def resume(self) -> None: ...
 
     @abstractmethod
-    def save(self, state: SavedState) -> None:
-        """Write a paused VM's state. All that it wrote to its drives is then in their files."""
+    def saving(self, devices: Path) -> AbstractContextManager[Iterator[Piece]]:
+        """Write a paused VM's devices to a file, flush its drives, and yield pages of its memory.
+
+        They include all that changed since the last such block that ended without error.
+        """
+
+    @property
+    def backlog_bytes(self) -> int:
+        """How much memory the next save will yield even if none changes, until a new restore."""
+        return 0
 
     @property
     def pid(self) -> int:
@@ -124,9 +128,9 @@ class Backend(Protocol):
         """Return all that must be the same for a snapshot to be restored."""
 
     def boot(self, folder: Path, shape: Shape, kernel: Path, initramfs: Path) -> Vmm:
-        """Start a VM whose base memory is all zeros."""
+        """Start a VM whose memory is all zeros."""
 
-    def restore(self, folder: Path, shape: Shape, state: SavedState) -> Vmm:
+    def restore(self, folder: Path, shape: Shape) -> Vmm:
         """Bring a saved VM back, paused."""
 
 

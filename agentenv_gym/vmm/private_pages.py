@@ -2,7 +2,7 @@
 
 import errno
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,15 +19,16 @@ class PrivateMapping:
     def __init__(self, pid: int, file: Path, size: int) -> None:
         self._proc = Path(f"/proc/{pid}")
         self._size = size
-        self._address = self._find(file)
+        self._address = self._find(file.resolve())
+        self.private_bytes = 0
+        """How much the last call of `changes` found."""
 
     def changes(self) -> Iterator[Piece]:
         """Yield every page that is no longer the file's own."""
+        ranges = list(self._changed_ranges())
+        self.private_bytes = sum(end - start for start, end in ranges)
         with (self._proc / "mem").open("rb", buffering=0) as memory:
-            yield from sparse.read_ranges(memory.fileno(), self._changed_ranges(), self._address)
-
-    def write(self, pieces: Iterable[Piece]) -> None:
-        sparse.write(self._proc / "mem", pieces, base=self._address)
+            yield from sparse.read_ranges(memory.fileno(), ranges, self._address)
 
     def _changed_ranges(self) -> Iterator[tuple[int, int]]:
         first, count = self._address // mmap.PAGESIZE, self._size // mmap.PAGESIZE
@@ -36,9 +37,7 @@ class PrivateMapping:
             pieces = sparse.read_ranges(pagemap.fileno(), span, first * _ENTRY_BYTES)
             flags = np.concatenate([np.frombuffer(data, np.uint8)[7::8] for _, data in pieces])
         changed = (flags & (_PRESENT | _SWAPPED) != 0) & (flags & _FILE_BACKED == 0)
-        edges = (np.flatnonzero(np.diff(changed, prepend=False, append=False))).tolist()
-        for start, end in zip(edges[::2], edges[1::2], strict=True):
-            yield start * mmap.PAGESIZE, end * mmap.PAGESIZE
+        return sparse.runs(changed, mmap.PAGESIZE)
 
     def _find(self, file: Path) -> int:
         ending = f"/{file.parent.name}/{file.name}".encode()

@@ -1,24 +1,24 @@
 """QEMU's `microvm` machine under emulation.
 
-An ordinary migration would write all of the guest's memory. So QEMU maps the base memory privately
-and saves only its devices, and we move the changed pages out of and into the process ourselves.
+An ordinary migration would write all of the guest's memory. So QEMU maps the saved memory
+privately and saves only its devices, and we read the changed pages out of the process ourselves.
 """
 
 import functools
 import re
 import socket
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from agentenv_gym.errors import HostError, SetupError
 from agentenv_gym.host import cpu, programs
-from agentenv_gym.storage import layer
+from agentenv_gym.storage.sparse import Piece
 from agentenv_gym.vmm.interface import (
-    BASE_MEMORY,
+    DEVICES,
     DRIVES,
     KERNEL_ARGUMENTS,
-    SavedState,
+    MEMORY,
     Shape,
     Vmm,
 )
@@ -66,14 +66,14 @@ class Qemu:
             vmm.resume()
         return vmm
 
-    def restore(self, folder: Path, shape: Shape, state: SavedState) -> Vmm:
+    def restore(self, folder: Path, shape: Shape) -> Vmm:
         vmm = _QemuProcess(folder, shape)
         sender, receiver = socket.socketpair()
         with sender, receiver, vmm.starting():
             descriptor = receiver.fileno()
             vmm.launch([self._program, "-incoming", "defer", "-serial", "null"], [descriptor])
             receiver.close()
-            vmm.load(state, sender, descriptor)
+            vmm.load(sender, descriptor)
         return vmm
 
 
@@ -102,16 +102,13 @@ class _QemuProcess(Vmm):
             theirs = their_control.fileno(), their_agent.fileno()
             self._launch([*argv, *_FIXED_OPTIONS, *self._devices(*theirs)], [*theirs, *pass_fds])
         self._qmp.execute("qmp_capabilities")
-        self._memory = PrivateMapping(
-            self.pid, self._folder / BASE_MEMORY, self._shape.memory_bytes
-        )
+        self._memory = PrivateMapping(self.pid, self._folder / MEMORY, self._shape.memory_bytes)
 
-    def load(self, state: SavedState, sender: socket.socket, their_descriptor: int) -> None:
-        self._memory.write(layer.read(state.memory_changes))
+    def load(self, sender: socket.socket, their_descriptor: int) -> None:
         events = {"capability": "events", "state": True}
         self._qmp.execute("migrate-set-capabilities", capabilities=[events])
         self._qmp.execute("migrate-incoming", uri=f"fd:{their_descriptor}")
-        sender.sendall(state.devices.read_bytes())
+        sender.sendall((self._folder / DEVICES).read_bytes())
         sender.shutdown(socket.SHUT_WR)
         while (status := self._qmp.next_event("MIGRATION")["status"]) != "completed":
             if status == "failed":
@@ -126,9 +123,15 @@ class _QemuProcess(Vmm):
     def resume(self) -> None:
         self._qmp.execute("cont")
 
-    def save(self, state: SavedState) -> None:
-        self._qmp.execute("xen-save-devices-state", filename=str(state.devices), live=False)
-        layer.write(state.memory_changes, self._shape.memory_bytes, self._memory.changes())
+    @contextmanager
+    def saving(self, devices: Path) -> Iterator[Iterator[Piece]]:
+        self._qmp.execute("xen-save-devices-state", filename=str(devices), live=False)
+        yield self._memory.changes()
+
+    @property
+    def backlog_bytes(self) -> int:
+        # A page that was written once stays private.
+        return self._memory.private_bytes
 
     def host_fault(self) -> HostError | None:
         if fault := super().host_fault():
@@ -144,7 +147,7 @@ class _QemuProcess(Vmm):
 
     def _devices(self, control: int, agent: int) -> list[str]:
         size = f"{self._shape.memory_mib}M"
-        memory = f"id=ram,size={size},mem-path={BASE_MEMORY},share=off,merge=off"
+        memory = f"id=ram,size={size},mem-path={MEMORY},share=off,merge=off"
         options = f"""
             -smp {self._shape.vcpus} -m {size} -object memory-backend-file,{memory}
             -chardev socket,id=control,fd={control} -mon chardev=control,mode=control

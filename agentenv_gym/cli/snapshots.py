@@ -1,0 +1,107 @@
+"""`agentenv-gym snapshots`."""
+
+import json
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from agentenv_gym.cli.options import AsJson, Config
+from agentenv_gym.errors import InvalidArgument
+from agentenv_gym.host import progress
+from agentenv_gym.sandbox import Snapshot
+from agentenv_gym.sandbox.repository import TEMPLATES, Repository
+from agentenv_gym.sandbox.snapshot import manifests
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage import scratch
+from agentenv_gym.storage.cache import Cache
+
+app = typer.Typer(
+    help="List and remove snapshots, and give their space back.", no_args_is_help=True
+)
+
+Labels = Annotated[
+    list[str] | None, typer.Option("--label", help="Only those with this NAME=VALUE. Repeatable.")
+]
+
+
+@app.command("list")
+def list_snapshots(labels: Labels = None, as_json: AsJson = False, config: Config = None) -> None:
+    """List the snapshots on this host and in the store, oldest first."""
+    found = manifests(Settings.load(config), _parse(labels))
+    rows = [
+        {
+            "id": name,
+            "created": manifest.created.isoformat(timespec="seconds"),
+            "persisted": is_persisted,
+            "backend": manifest.platform["backend"],
+            "labels": manifest.labels,
+        }
+        for name, (manifest, is_persisted) in found.items()
+    ]
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    elif rows:
+        table = Table(*rows[0], box=None)
+        for row in rows:
+            table.add_row(*map(_cell, row.values()))
+        Console(markup=False, width=10_000).print(table)
+    else:
+        print("There are no snapshots.")
+
+
+@app.command()
+def rm(
+    ids: Annotated[list[str] | None, typer.Argument()] = None,
+    labels: Labels = None,
+    config: Config = None,
+) -> None:
+    """Delete snapshots, by id or by label. `gc` then gives the store's space back."""
+    if bool(ids) == bool(labels):
+        raise InvalidArgument("give either snapshot ids or --label NAME=VALUE")
+    settings = Settings.load(config)
+    if ids:
+        doomed = [Snapshot._find(name, settings) for name in ids]
+    else:
+        doomed = Snapshot.list(_parse(labels), config=config)
+    for snapshot in doomed:
+        snapshot.delete()
+        print(snapshot.id)
+
+
+@app.command()
+def gc(
+    templates: Annotated[
+        bool, typer.Option("--templates", help="Delete the store's templates too.")
+    ] = False,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Delete the layers that nothing needs. It is safe while other processes work."""
+    settings = Settings.load(config)
+    repository = Repository(settings)
+    with progress.working("Collecting"):
+        for each in list(repository.store.list(TEMPLATES)) if templates else []:
+            repository.store.delete(each.key)
+        scratch.sweep(Cache(settings.cache_dir).scratch_root)
+        store, cache = repository.collect_store(), repository.collect_cache()
+    if as_json:
+        print(json.dumps({"store_bytes": store, "cache_bytes": cache}))
+    else:
+        print(
+            f"Freed {store / 2**20:.1f} MiB in the store and {cache / 2**20:.1f} MiB in the cache."
+        )
+
+
+def _parse(labels: list[str] | None) -> dict[str, str]:
+    for label in labels or []:
+        if "=" not in label:
+            raise InvalidArgument(f"--label must be NAME=VALUE, not {label!r}")
+    return dict(label.split("=", 1) for label in labels or [])
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{name}={text}" for name, text in value.items())
+    return ("yes" if value else "no") if isinstance(value, bool) else str(value)

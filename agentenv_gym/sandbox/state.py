@@ -1,0 +1,58 @@
+"""A running VM's files: the layers that it came from, and the saving of what has changed since."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from agentenv_gym.sandbox.bundle import Bundle, Manifest, mirror
+from agentenv_gym.storage import blobs
+from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage.stack import Stack
+from agentenv_gym.storage.views import open_views
+from agentenv_gym.vmm.interface import DEVICES, DRIVES, MEMORY, Vmm
+
+_READ_ONLY_DRIVES = [name for name, access in DRIVES.items() if access == "read-only"]
+
+
+class State:
+    """The VM's folder links every layer that it needs, so nobody can delete one from under it."""
+
+    def __init__(self, cache: Cache, folder: Path, origin: Bundle, resources: ExitStack) -> None:
+        self._folder, self._manifest = folder, origin.manifest
+        mirror(origin.folder, folder, origin.manifest)
+        self._memory = Stack.open(folder, origin.manifest.memory)
+        self._disk = Stack.open(folder, origin.manifest.disk)
+        resources.callback(self._close_layers)
+        self.views = open_views(cache, folder, self._memory, self._disk, origin.folder)
+        resources.callback(self.views.close)
+        (folder / MEMORY).symlink_to(self.views.memory)
+        (folder / "disk").symlink_to(self.views.disk)
+        for name in origin.manifest.files.keys() & {DEVICES, *_READ_ONLY_DRIVES}:
+            (folder / name).symlink_to(origin.manifest.files[name])
+
+    def save(
+        self, vmm: Vmm, target: Path, labels: dict[str, str], attachments: Mapping[str, bytes]
+    ) -> Bundle:
+        """Write a paused VM to an empty folder. After a failure, the next save misses nothing."""
+        files = {name: self._manifest.files[name] for name in _READ_ONLY_DRIVES}
+        for name, data in attachments.items():
+            (target / name).write_bytes(data)
+        with vmm.saving(target / DEVICES) as pages, self.views.disk_changes() as blocks:
+            memory, disk = self._memory.extended(target, pages), self._disk.extended(target, blocks)
+            files |= {name: blobs.name_by_digest(target / name) for name in (DEVICES, *attachments)}
+            manifest = Manifest(
+                guest_protocol=self._manifest.guest_protocol,
+                platform=self._manifest.platform,
+                shape=self._manifest.shape,
+                labels=labels,
+                memory=memory.names,
+                disk=disk.names,
+                files=files,
+            )
+            bundle = Bundle.create(target, manifest, source=self._folder)
+            mirror(target, self._folder, manifest)
+            self._manifest, self._memory, self._disk = manifest, memory, disk
+        return bundle
+
+    def _close_layers(self) -> None:
+        del self._memory, self._disk

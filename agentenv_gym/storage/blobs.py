@@ -1,0 +1,43 @@
+"""Files that never change, named by the SHA-256 of their contents.
+
+Whoever needs one holds a hard link to it, so the file system counts the references. A file that has
+been checked gets a modification time of zero. Any write changes that, and it is then checked again.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+
+from agentenv_gym.errors import HostError
+
+NAME_PATTERN = "^[0-9a-f]{64}$"
+
+
+def name_by_digest(path: Path) -> str:
+    """Rename a file to its digest, and return that."""
+    name = _digest(path)
+    os.utime(path, ns=(0, 0))
+    path.replace(path.with_name(name))
+    path.unlink(missing_ok=True)
+    return name
+
+
+def is_intact(path: Path) -> bool:
+    if path.stat().st_mtime_ns != 0:
+        if _digest(path) != path.name:
+            return False
+        os.utime(path, ns=(0, 0))
+    return True
+
+
+def check(path: Path) -> None:
+    try:
+        if not is_intact(path):
+            raise HostError(f"the layer {path} is damaged: its contents do not match its name")
+    except FileNotFoundError:
+        raise HostError(f"the layer {path} is missing") from None
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

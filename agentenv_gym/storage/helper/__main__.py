@@ -1,0 +1,123 @@
+"""The helper's process. It is given its folder, and prints its id once it can serve."""
+
+import hashlib
+import json
+import os
+import resource
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from filelock import FileLock, Timeout
+
+from agentenv_gym.errors import HostError
+from agentenv_gym.storage.helper import LOCK, MOUNT, SOCKET, WRITES
+from agentenv_gym.storage.helper.disk import CopyOnWriteDisk
+from agentenv_gym.storage.helper.filesystem import FileSystem
+from agentenv_gym.storage.stack import Stack
+
+_LINGER_SECONDS = 4.0
+
+
+def main(home: Path) -> None:
+    if os.fork():
+        return
+    os.environ["FUSE_LIBRARY_NAME"] = "fuse3"
+    import mfusepy
+
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _unmount(home)
+    (home / MOUNT).mkdir(exist_ok=True)
+    server = threading.Thread(target=lambda: _accept(home, files), daemon=True)
+    files = FileSystem(on_mounted=server.start)
+    mount = str(home / MOUNT)
+    mfusepy.FUSE(files, mount, raw_fi=True, foreground=True, fsname="agentenv")
+
+
+def _accept(home: Path, files: FileSystem) -> NoReturn:
+    # A socket's path may have 107 bytes.
+    os.chdir(home)
+    Path(SOCKET).unlink(missing_ok=True)
+    listener = socket.create_server(SOCKET, family=socket.AF_UNIX, backlog=4096)
+    listener.settimeout(_LINGER_SECONDS / 2)
+    print(os.getpid(), flush=True)
+    clients: list[threading.Thread] = []
+    was_idle = False
+    while True:
+        try:
+            connection, _ = listener.accept()
+            clients.append(threading.Thread(target=_serve, args=(connection, files), daemon=True))
+            clients[-1].start()
+            was_idle = False
+        except TimeoutError:
+            if was_idle:
+                _try_to_exit(home)
+            was_idle = not any(client.is_alive() for client in clients)
+        clients = [client for client in clients if client.is_alive()]
+
+
+def _try_to_exit(home: Path) -> None:
+    """Exit with the lock held, so that no successor mounts before we have unmounted."""
+    with suppress(Timeout), FileLock(home / LOCK, timeout=0):
+        try:
+            (home / SOCKET).unlink(missing_ok=True)
+            _unmount(home)
+        finally:
+            os._exit(0)
+
+
+def _serve(connection: socket.socket, files: FileSystem) -> None:
+    def send(**message: Any) -> None:
+        with suppress(OSError):
+            connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def alarm(reason: str) -> None:
+        send(error=reason)
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_WR)
+
+    with connection, connection.makefile("rb") as lines, ExitStack() as shown:
+        try:
+            for request in map(json.loads, lines):
+                if "folder" in request:
+                    disk, names = _show(request, files, alarm, shown)
+                    send(**names)
+                elif request["ask"] == "written":
+                    send(ranges=disk.unsaved_ranges())
+                else:
+                    disk.mark_saved()
+                    send()
+        except (OSError, HostError) as error:
+            alarm(str(error))
+
+
+def _show(
+    request: dict[str, Any], files: FileSystem, alarm: Callable[[str], None], shown: ExitStack
+) -> tuple[CopyOnWriteDisk, dict[str, str]]:
+    folder = Path(request["folder"])
+    memory = Stack.open(folder, request["memory"])
+    disk = CopyOnWriteDisk(Stack.open(folder, request["disk"]), folder / WRITES)
+    shown.enter_context(closing(disk))
+    names = {
+        "memory": f"memory-{hashlib.sha256(''.join(memory.names).encode()).hexdigest()}",
+        "disk": f"disk-{secrets.token_hex(8)}",
+    }
+    shown.enter_context(files.showing(names["memory"], memory, alarm))
+    shown.enter_context(files.showing(names["disk"], disk, alarm))
+    return disk, names
+
+
+def _unmount(home: Path) -> None:
+    """Detach our mount, or one that a killed helper left."""
+    subprocess.run(["fusermount3", "-uzq", home / MOUNT], check=False)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,123 @@
+"""A VM's connection to the file helper."""
+
+import ctypes.util
+import functools
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+import agentenv_gym.errors
+from agentenv_gym.errors import HostError, SetupError
+from agentenv_gym.host import programs, sockets
+from agentenv_gym.storage import sparse
+from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage.helper import LOCK, MOUNT, SOCKET, VERSION, WRITES
+from agentenv_gym.storage.sparse import Piece
+
+_PATIENCE_SECONDS = 120.0
+_IMPORT_ROOT = Path(agentenv_gym.errors.__file__).parent.parent
+
+
+@functools.cache
+def fuse_problem() -> str | None:
+    """Say why FUSE cannot be used, as far as can be told without mounting."""
+    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        return "/dev/fuse is missing or cannot be opened"
+    if not (programs.locate("fusermount3") and ctypes.util.find_library("fuse3")):
+        return "fuse3 is not installed"
+    return None
+
+
+def home_of(cache: Cache) -> Path:
+    """A mount is seen only in its own namespace, so each of those has a helper."""
+    return cache.root / "helpers" / f"{VERSION}-{os.stat('/proc/self/ns/mnt').st_ino}"
+
+
+class ServedFiles:
+    """Raises `SetupError` if the helper cannot mount."""
+
+    def __init__(
+        self, cache: Cache, folder: Path, memory: Sequence[str], disk: Sequence[str]
+    ) -> None:
+        self._folder = folder
+        self._error = ""
+        home = home_of(cache)
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # The helper takes the same lock to exit, so it cannot do so between our two steps.
+        with FileLock(home / LOCK), ExitStack() as undo:
+            self._connection = undo.enter_context(_connect(home) or _start(home))
+            self._replies = undo.enter_context(self._connection.makefile("rb"))
+            names = self._ask(folder=str(folder), memory=memory, disk=disk)
+            self._resources = undo.pop_all()
+        self.memory: Path = home / MOUNT / names["memory"]
+        self.disk: Path = home / MOUNT / names["disk"]
+        self.alarms = [self._connection.fileno()]
+
+    @contextmanager
+    def disk_changes(self) -> Iterator[Iterator[Piece]]:
+        with (self._folder / WRITES).open("rb", buffering=0) as writes:
+            yield sparse.read_ranges(writes.fileno(), self._ask(ask="written")["ranges"])
+        self._ask(ask="forget")
+
+    def fault(self) -> HostError | None:
+        watch = select.poll()
+        watch.register(self._connection, select.POLLIN)
+        if self._error or watch.poll(0):
+            try:
+                self._receive()
+            except HostError as error:
+                return error
+        return None
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _ask(self, **request: Any) -> dict[str, Any]:
+        with suppress(OSError):
+            self._connection.sendall(json.dumps(request).encode() + b"\n")
+        return self._receive()
+
+    def _receive(self) -> dict[str, Any]:
+        reply: dict[str, Any] = {"error": self._error or "it has ended, or does not answer"}
+        if not self._error:
+            with suppress(OSError, ValueError):
+                reply = json.loads(self._replies.readline())
+        if "error" in reply:
+            self._error = reply["error"]
+            raise HostError(f"the file helper failed: {self._error}")
+        return reply
+
+
+def _connect(home: Path) -> socket.socket | None:
+    with suppress(FileNotFoundError, ConnectionRefusedError):
+        return sockets.dial(home, SOCKET, _PATIENCE_SECONDS)
+    return None
+
+
+def _start(home: Path) -> socket.socket:
+    with (home / "log").open("w+", errors="replace") as log:
+        # It forks, and so is nobody's child: it must outlive this process, and Ray.
+        with subprocess.Popen(
+            [sys.executable, "-m", "agentenv_gym.storage.helper", home],
+            cwd=_IMPORT_ROOT,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        ) as starter:
+            assert starter.stdout
+            (home / "pid").write_bytes(starter.stdout.readline())
+        if connection := _connect(home):
+            return connection
+        log.seek(0)
+        raise SetupError(f"the file helper cannot mount: {log.readline().strip()} (see {log.name})")

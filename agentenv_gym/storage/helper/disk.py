@@ -1,0 +1,67 @@
+"""A writable disk on top of a stack."""
+
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from agentenv_gym.storage import sparse
+from agentenv_gym.storage.stack import PAGE, Stack
+
+
+class CopyOnWriteDisk:
+    """Written pages go to a sparse file, at their own offsets. The stack is never copied."""
+
+    def __init__(self, stack: Stack, writes: Path) -> None:
+        self.size = stack.size
+        self._stack = stack
+        self._file = writes.open("w+b", buffering=0)
+        self._lock = threading.RLock()
+        self._own: set[int] = set()
+        self._unsaved: set[int] = set()
+
+    def read(self, offset: int, count: int) -> bytes:
+        count = max(0, min(count, self.size - offset))
+        with self._lock:
+            pages = _pages(offset, count)
+            own = self._own.intersection(pages)
+            if len(own) == len(pages):
+                return os.pread(self._file.fileno(), count, offset)
+            data = bytearray(self._stack.read(offset, count))
+            for page in own:
+                start, end = max(offset, page * PAGE), min(offset + count, (page + 1) * PAGE)
+                data[start - offset : end - offset] = os.pread(
+                    self._file.fileno(), end - start, start
+                )
+            return bytes(data)
+
+    def write(self, offset: int, data: bytes) -> None:
+        end = offset + len(data)
+        with self._lock:
+            before, after = (
+                self.read(offset - offset % PAGE, offset % PAGE),
+                self.read(end, -end % PAGE),
+            )
+            sparse.write_at(self._file.fileno(), offset - len(before), before + data + after)
+            pages = _pages(offset, len(data))
+            self._own.update(pages)
+            self._unsaved.update(pages)
+
+    def unsaved_ranges(self) -> list[tuple[int, int]]:
+        with self._lock:
+            pages = np.sort(np.fromiter(self._unsaved, np.int64))
+        runs = np.split(pages, np.flatnonzero(np.diff(pages) > 1) + 1)
+        return [(int(run[0]) * PAGE, (int(run[-1]) + 1) * PAGE) for run in runs if len(run)]
+
+    def mark_saved(self) -> None:
+        with self._lock:
+            self._unsaved.clear()
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+
+def _pages(offset: int, count: int) -> range:
+    return range(offset // PAGE, -(-(offset + count) // PAGE)) if count else range(0)

@@ -1,0 +1,121 @@
+"""Stacks of layers, read as one device. A higher layer hides a lower; what none holds is zeros."""
+
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from agentenv_gym.storage import blobs, lsmt, sparse
+from agentenv_gym.storage.lsmt import Layer
+from agentenv_gym.storage.sparse import Piece
+
+MAX_DEPTH = 16
+PAGE = 4096
+
+_NOBODY = -1
+_open_layers: weakref.WeakValueDictionary[tuple[str, int], Layer] = weakref.WeakValueDictionary()
+
+
+class Stack:
+    """The layers' indexes are merged into one, so a read costs the same at any depth."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self.layers = tuple(layers)
+        self.size = layers[-1].size
+        edges = [edge for layer in layers for edge in (layer.starts, layer.ends)]
+        # Between two neighbouring cuts, every byte comes from one place.
+        self._cuts = np.unique(np.concatenate([np.array([0, self.size]), *edges]))
+        self._owners = np.full(len(self._cuts) - 1, _NOBODY)
+        self._positions = np.full(len(self._cuts) - 1, -1)
+        for number, layer in enumerate(layers):
+            first, last = np.searchsorted(self._cuts, [layer.starts, layer.ends])
+            counts = last - first
+            entry = np.repeat(np.arange(len(counts)), counts)
+            covered = np.arange(len(entry)) + (first - np.cumsum(counts) + counts)[entry]
+            position = layer.positions[entry]
+            inside = self._cuts[covered] - layer.starts[entry]
+            self._owners[covered] = number
+            self._positions[covered] = np.where(position < 0, -1, position + inside)
+
+    @classmethod
+    def open(cls, folder: Path, names: Iterable[str]) -> Self:
+        """Open layers, lowest first. Stacks that share a layer share its descriptor and index."""
+        return cls([_open_layer(folder / name) for name in names])
+
+    @property
+    def names(self) -> list[str]:
+        return [layer.name for layer in self.layers]
+
+    def read(self, offset: int, count: int) -> bytes:
+        end = min(offset + count, self.size)
+        if offset >= end:
+            return b""
+        buffer = memoryview(bytearray(end - offset))
+        first = int(self._cuts.searchsorted(offset, "right")) - 1
+        last = int(self._cuts.searchsorted(end))
+        spans = itertools.pairwise(self._cuts[first : last + 1].tolist())
+        sources = self._owners[first:last].tolist(), self._positions[first:last].tolist()
+        for (start, stop), owner, position in zip(spans, *sources, strict=True):
+            if position >= 0:
+                skipped = max(0, offset - start)
+                part = buffer[start + skipped - offset : stop - offset]
+                self.layers[owner].read_into(part, position + skipped)
+        return bytes(buffer)
+
+    def pieces(self) -> Iterator[Piece]:
+        """Yield all that any layer holds."""
+        for first, last in sparse.runs(self._owners != _NOBODY, 1):
+            start, end = int(self._cuts[first]), int(self._cuts[last])
+            for offset in range(start, end, sparse.PIECE_BYTES):
+                yield offset, self.read(offset, min(sparse.PIECE_BYTES, end - offset))
+
+    def extended(self, folder: Path, candidates: Iterable[Piece]) -> "Stack":
+        """Return this stack plus those pages that differ from it. New layers go into `folder`."""
+        top = write_layer(folder, self.size, self._differences(candidates))
+        if not len(top.starts):
+            return self
+        layers = [*self.layers, top]
+        if len(layers) > MAX_DEPTH:
+            kept = _layers_to_keep([layer.stored_bytes for layer in layers])
+            layers[kept:] = [write_layer(folder, self.size, Stack(layers[kept:]).pieces())]
+        return Stack(layers)
+
+    def _differences(self, candidates: Iterable[Piece]) -> Iterator[Piece]:
+        for offset, new in candidates:
+            old = self.read(offset, len(new))
+            if new == old:
+                continue
+            if len(new) == PAGE or len(new) % PAGE:
+                yield offset, new
+                continue
+            changed = np.frombuffer(new, np.uint64) != np.frombuffer(old, np.uint64)
+            pages = changed.reshape(len(new) // PAGE, -1).any(axis=1).tobytes() + b"\0"
+            end = 0
+            while (start := pages.find(1, end)) >= 0:
+                end = pages.find(0, start)
+                yield offset + start * PAGE, new[start * PAGE : end * PAGE]
+
+
+def write_layer(folder: Path, size: int, pieces: Iterable[Piece]) -> Layer:
+    """Make a layer, named by its digest."""
+    lsmt.write(folder / "new-layer", size, pieces)
+    return _open_layer(folder / blobs.name_by_digest(folder / "new-layer"))
+
+
+def _layers_to_keep(sizes: Sequence[int]) -> int:
+    """Merge the top layers down to the first much larger one, so big layers are seldom rewritten.
+
+    The lowest is never merged: it is the one that all of a template's snapshots share.
+    """
+    kept = len(sizes) - 2
+    while kept > 1 and sizes[kept - 1] <= 2 * sum(sizes[kept:]):
+        kept -= 1
+    return kept
+
+
+def _open_layer(path: Path) -> Layer:
+    key = path.name, path.stat().st_ino
+    return _open_layers.get(key) or _open_layers.setdefault(key, Layer(path))

@@ -1,0 +1,120 @@
+"""OverlayBD's ZFile: a file compressed in blocks, each with a checksum, that is read by range."""
+
+import itertools
+import struct
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from typing import BinaryIO
+
+import google_crc32c
+import lz4.block
+import zstandard
+
+from agentenv_gym.errors import HostError
+
+_MAGIC = b"ZFile\0\1\0" + bytes.fromhex("74756a692e79796640416c6962616261")
+# Magic, size of the fields, flags, index offset, index entries, original size, block size,
+# algorithm, size of the dictionary, and whether blocks have checksums.
+_HEADER = struct.Struct("<24sI4xQQQQ8xIB7xI?7x")
+_HEADER_BYTES = 512
+_IS_HEADER, _IS_DATA_FILE, _IS_SEALED = 1, 2, 4
+_CHECKSUM = struct.Struct("<I")
+_CHECKSUM_SEED = 100007
+_MAX_BLOCK_BYTES = 1 << 24
+_FETCH_BYTES = 8 << 20
+
+
+class Algorithm(IntEnum):
+    LZ4 = 1
+    ZSTD = 2
+
+
+def write(
+    source: BinaryIO, target: BinaryIO, algorithm: Algorithm = Algorithm.ZSTD, block: int = 1 << 16
+) -> None:
+    def header(flags: int, index_offset: int, entries: int, size: int) -> bytes:
+        fields = flags | _IS_DATA_FILE, index_offset, entries, size, block, algorithm, 0, True
+        return _HEADER.pack(_MAGIC, _HEADER.size, *fields).ljust(_HEADER_BYTES, b"\0")
+
+    zstd = zstandard.ZstdCompressor(level=1)
+    target.write(header(_IS_HEADER, 0, 0, 0))
+    lengths, size = [], 0
+    while data := source.read(block):
+        if algorithm is Algorithm.ZSTD:
+            packed = zstd.compress(data)
+        else:
+            packed = lz4.block.compress(data, store_size=False)
+        lengths.append(target.write(packed + _checksum(packed)))
+        size += len(data)
+    target.write(struct.pack(f"<{len(lengths)}I", *lengths))
+    target.write(header(_IS_SEALED, _HEADER_BYTES + sum(lengths), len(lengths), size))
+
+
+class Reader:
+    """Reads the original file through `fetch(offset, count)`, which reads the compressed one."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], stored_bytes: int, name: str) -> None:
+        self._fetch, self._name = fetch, name
+        start = stored_bytes - _HEADER_BYTES
+        if start < _HEADER_BYTES:
+            raise self._damage("it is cut short")
+        fields = _HEADER.unpack(fetch(start, _HEADER.size))
+        magic, _, _, index_offset, entries, size, block, algorithm, dictionary, checked = fields
+        if (
+            magic != _MAGIC
+            or not 0 < block <= _MAX_BLOCK_BYTES
+            or entries != -(-size // block)
+            or index_offset + 4 * entries > start
+            or algorithm not in list(Algorithm)
+            or dictionary
+        ):
+            raise self._damage("it has no valid trailer")
+        self.size: int = size
+        self._block: int = block
+        self._algorithm, self._has_checksums = algorithm, checked
+        lengths = struct.unpack(
+            f"<{entries}I", fetch(index_offset, 4 * entries) if entries else b""
+        )
+        self._offsets = list(itertools.accumulate(lengths, initial=_HEADER_BYTES))
+        if self._offsets[-1] > index_offset or 0 in lengths:
+            raise self._damage("its index is not valid")
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Fetch only the blocks that hold this range."""
+        end = min(offset + count, self.size)
+        if offset >= end:
+            return b""
+        first, last = offset // self._block, -(-end // self._block)
+        base = self._offsets[first]
+        packed = self._fetch(base, self._offsets[last] - base)
+        spans = enumerate(itertools.pairwise(self._offsets[first : last + 1]), start=first)
+        data = b"".join(self._unpack(n, packed[a - base : b - base]) for n, (a, b) in spans)
+        return data[offset - first * self._block : end - first * self._block]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (self.read(offset, _FETCH_BYTES) for offset in range(0, self.size, _FETCH_BYTES))
+
+    def _unpack(self, number: int, packed: bytes) -> bytes:
+        if self._has_checksums:
+            packed, checksum = packed[: -_CHECKSUM.size], packed[-_CHECKSUM.size :]
+            if checksum != _checksum(packed):
+                raise self._damage(f"block {number} fails its checksum")
+        expected = min(self._block, self.size - number * self._block)
+        try:
+            if self._algorithm == Algorithm.ZSTD:
+                data = zstandard.ZstdDecompressor().stream_reader(packed).read(expected + 1)
+            else:
+                data = lz4.block.decompress(packed, uncompressed_size=expected)
+        except (zstandard.ZstdError, lz4.block.LZ4BlockError) as error:
+            raise self._damage(f"block {number} does not decompress") from error
+        if len(data) != expected:
+            raise self._damage(f"block {number} has the wrong length")
+        return data
+
+    def _damage(self, what: str) -> HostError:
+        return HostError(f"the layer {self._name} is damaged: {what}")
+
+
+def _checksum(data: bytes) -> bytes:
+    # The usual CRC32C inverts its register before and after. OverlayBD's does neither.
+    return _CHECKSUM.pack(google_crc32c.extend(_CHECKSUM_SEED ^ 0xFFFFFFFF, data) ^ 0xFFFFFFFF)

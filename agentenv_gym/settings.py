@@ -53,7 +53,7 @@ class Settings(BaseSettings):
         variables = [
             name.removeprefix(PREFIX).lower() for name in os.environ if name.startswith(PREFIX)
         ]
-        from_file = {} if config is None else _read_toml(Path(config))
+        from_file = {} if config is None else _read_toml(config)
         places: dict[str, Iterable[str]] = {
             f" (in {config})": from_file,
             f" (from an {PREFIX} variable)": variables,
@@ -110,8 +110,8 @@ class Settings(BaseSettings):
         return (value or "").strip() or None
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.expanduser().read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
+        return tomllib.loads(Path(path).expanduser().read_text("utf-8-sig"))
+    except (OSError, TypeError, ValueError) as error:
         raise InvalidArgument(f"cannot read the config file {path}: {error}") from None

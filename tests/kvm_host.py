@@ -95,7 +95,8 @@ def emulate(cache, script):
             -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap
         """
         arguments = "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off norandmaps"
-        arguments += f" tsc=reliable tsc_early_khz={cpu.tsc_khz()}"
+        # Emulated SVM can lose an interrupt, and only a periodic timer asks again.
+        arguments += f" nohz=off highres=off tsc=reliable tsc_early_khz={cpu.tsc_khz()}"
         qemu = programs.require("qemu-system-x86_64", "emulate a host")
         boot = ["-kernel", *packages.glob("boot/vmlinuz-*"), "-append", arguments]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "errors": "replace"}

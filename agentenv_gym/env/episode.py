@@ -2,11 +2,11 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from agentenv_gym.errors import InvalidArgument
-from agentenv_gym.sandbox.bundle import Bundle
 
 _ATTACHMENT = "episode"
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -32,7 +32,7 @@ class Progress:
 
     observation: str
     info: Info
-    transcript: tuple[str, ...] = field(default=())
+    transcript: tuple[str, ...] = ()
 
     def as_reset(self) -> tuple[str, dict[str, Any]]:
         return self.observation, dict(vars(self.info))
@@ -47,8 +47,8 @@ class Progress:
         return {_ATTACHMENT: json.dumps(asdict(saved)).encode()}
 
     @classmethod
-    def attached_to(cls, bundle: Bundle) -> Self:
-        data = bundle.attachment(_ATTACHMENT)
+    def saved_in(cls, attachment: Callable[[str], bytes | None]) -> Self:
+        data = attachment(_ATTACHMENT)
         if data is None:
             raise InvalidArgument(
                 "the snapshot is of a bare Sandbox, and holds no episode: use Sandbox.restore"

@@ -91,7 +91,7 @@ class ShellEnv(gym.Env[str, str]):
         """The episode's VM. It stays usable after the episode's end, until the next reset."""
         self._check_open()
         if self._sandbox is None:
-            raise ResetNeeded("there is no VM before the first reset: call reset()")
+            raise ResetNeeded("this env has no VM yet: call reset()")
         return self._sandbox
 
     @property
@@ -203,12 +203,12 @@ class ShellEnv(gym.Env[str, str]):
         return result.output, replace(info, **ending)
 
     def _chosen_start(self, options: Mapping[str, Any] | None) -> Task | Snapshot | None:
-        """Check a reset's options. Keys that are not near ours are left for subclasses."""
+        """Check a reset's options. Keys that are not near ours are left for wrappers."""
         if not (options is None or isinstance(options, Mapping)):
             raise InvalidArgument(f"options must be a dict, not {options!r}")
         rest = dict(options or {})
         task, snapshot = rest.pop("task", None), rest.pop("snapshot", None)
-        for name in rest:
+        for name in rest if type(self) is ShellEnv else ():
             if hint := suggest(name, ("task", "snapshot"), cutoff=0.7):
                 raise InvalidArgument(f"unknown reset option {name!r}.{hint}")
         if snapshot is None:
@@ -248,7 +248,7 @@ class ShellEnv(gym.Env[str, str]):
             checkpoints.finish(keep_reported=keep_reported, wait=wait)
 
     def _resume(self, bundle: Bundle) -> tuple[str, dict[str, Any]]:
-        progress = Progress.attached_to(bundle)
+        progress = Progress.saved_in(bundle.attachment)
         self._task(progress.info.task_id)
         return self._begin(Sandbox._from_bundle(bundle, self._settings), progress)
 

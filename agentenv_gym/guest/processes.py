@@ -16,10 +16,31 @@ def children(pid: int) -> list[int]:
     return found
 
 
-def is_waiting(pid: int) -> bool:
-    """Tell whether a process is blocked on something else, and not just short of CPU."""
-    with open(f"/proc/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b") ")[2].startswith(b"S")
+def blocked_in(pid: int) -> tuple[int, int] | None:
+    """Return the system call that a process sleeps in, and its first argument."""
+    with suppress(OSError, ValueError):
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            is_asleep = file.read().rpartition(b") ")[2].startswith(b"S")
+        with open(f"/proc/{pid}/syscall", "rb") as file:
+            number, argument, *_ = file.read().split()
+        return (int(number), int(argument, 16)) if is_asleep else None
+    return None
+
+
+def writers_to(pid: int, descriptor: int) -> list[int]:
+    """Return the other processes that hold the unnamed pipe which a process has open."""
+    pipe = _descriptors(pid).get(descriptor, "")
+    others = (int(name) for name in os.listdir("/proc") if name.isdigit())
+    others = (other for other in others if other not in (pid, os.getpid()))
+    return (
+        [x for x in others if pipe in _descriptors(x).values()] if pipe.startswith("pipe:") else []
+    )
+
+
+def id_in_container(pid: int) -> int | None:
+    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
+        return next((int(line.split()[-1]) for line in file if line.startswith(b"NSpid:")), None)
+    return None
 
 
 def kill_tree(pid: int) -> None:
@@ -41,3 +62,12 @@ def exit_code(process: subprocess.Popen[bytes]) -> int:
     """Wait for a process, and return its status as a shell would show it."""
     code = process.wait()
     return code if code >= 0 else 128 - code
+
+
+def _descriptors(pid: int) -> dict[int, str]:
+    found = {}
+    with suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                found[int(name)] = os.readlink(f"/proc/{pid}/fd/{name}")
+    return found

@@ -25,7 +25,7 @@ _ABORT = signal.SIGRTMAX
 _PATIENCE_SECONDS = 10.0
 _GLANCE_SECONDS = 0.05
 _MAX_IGNORED_ABORTS = 5
-_MAX_OPEN_QUESTIONS = _MAX_IGNORED_ABORTS + 2
+_MAX_OPEN_QUESTIONS = _MAX_IGNORED_ABORTS + 3
 
 
 class Shell:
@@ -97,9 +97,10 @@ class _Session:
         self._status = os.open(_make_fifo("status"), os.O_RDWR | os.O_NONBLOCK)
         self._heard = b""
         self._question = self._typed = 0
-        self._earlier_jobs: list[int] = []
+        self._earlier_children: list[int] = []
         self._is_unused = True
-        self._ask()
+        # Bash parks a step's own descriptors from 10 up, where scripts put their lock files.
+        self._ask(f"exec {' '.join(f'{n}</dev/null' for n in range(10, 20))}\n" if is_bash else "")
         if self._answer(time.monotonic() + _PATIENCE_SECONDS) is None:
             self._kill()
 
@@ -112,7 +113,7 @@ class _Session:
 
     def run(self, timeout: float) -> int | None:
         """Run the script and return its status, or None if it still runs when time is up."""
-        self._earlier_jobs = processes.children(self._process.pid)
+        self._earlier_children = processes.children(self._process.pid)
         line = self._source("script", "</dev/null", f">>{CONTROL_IN_CONTAINER}/output 2>&1")
         if self._is_unused:
             # Every episode starts from the same saved shell, whose $RANDOM would repeat.
@@ -122,24 +123,23 @@ class _Session:
         return self._answer(time.monotonic() + timeout)
 
     def abort(self) -> None:
-        """Drop the rest of the script and kill its foreground job, as Ctrl-C would, but surely."""
-        pid = self._process.pid
+        """Drop the rest of the script, and kill all that it started but its background jobs."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         self._interrupt()
         ignored = 0
-        while ignored < _MAX_IGNORED_ABORTS and time.monotonic() < deadline:
-            if self._answer(time.monotonic() + _GLANCE_SECONDS) is not None:
-                return
-            jobs, is_waiting = self._new_jobs(), processes.is_waiting(pid)
+        while self._answer(time.monotonic() + _GLANCE_SECONDS) is None:
+            obstacles = self._obstacles()
             if self._answer(0) is not None:
-                return
-            if is_waiting and jobs:
-                # A trap waits for the foreground job, and that is always the youngest child.
-                processes.kill_tree(jobs[-1])
-            elif is_waiting:
+                break
+            if ignored == _MAX_IGNORED_ABORTS or time.monotonic() > deadline:
+                self._kill()
+            elif obstacles == []:
                 self._interrupt()
                 ignored += 1
-        self._kill()
+            for pid in obstacles or []:
+                processes.kill_tree(pid)
+        if self.is_alive() and self._new_children():
+            self._kill_all_but_jobs(deadline)
 
     def close(self) -> None:
         self._process.kill()
@@ -155,14 +155,37 @@ class _Session:
 
     def _kill(self) -> None:
         processes.send(self._process.pid, signal.SIGSTOP)
-        for job in self._new_jobs():
-            processes.kill_tree(job)
+        for child in self._new_children():
+            processes.kill_tree(child)
         self._process.kill()
         self._process.wait()
 
-    def _new_jobs(self) -> list[int]:
-        earlier = set(self._earlier_jobs)
-        return [job for job in processes.children(self._process.pid) if job not in earlier]
+    def _obstacles(self) -> list[int] | None:
+        """Return the processes that keep the shell from its trap, or None if it is not asleep."""
+        pid, children = self._process.pid, self._new_children()
+        match processes.blocked_in(pid):
+            case None:
+                return None
+            case (linux.SYS_WAIT4, _):
+                # The foreground job is always the youngest child.
+                return children[-1:]
+            case (linux.SYS_READ, descriptor) if descriptor:
+                # A command substitution lasts as long as anything holds its pipe.
+                return processes.writers_to(pid, descriptor)
+        return []
+
+    def _kill_all_but_jobs(self, deadline: float) -> None:
+        """End process substitutions, which would write into later steps."""
+        self._ask(f"{self._builtin} jobs -l >>{CONTROL_IN_CONTAINER}/status && {self._builtin} :\n")
+        if self._answer(deadline + _PATIENCE_SECONDS) is not None:
+            jobs = set(map(int, re.findall(rb"(?m)^(?:\[\d+\] ?[-+]?)? +(\d+) ", self._heard)))
+            for child in self._new_children():
+                if processes.id_in_container(child) not in jobs:
+                    processes.kill_tree(child)
+
+    def _new_children(self) -> list[int]:
+        earlier = set(self._earlier_children)
+        return [child for child in processes.children(self._process.pid) if child not in earlier]
 
     def _source(self, name: str, *redirections: str) -> str:
         # With `&&`, a failed script does not trip `set -e` a second time, out here.
@@ -176,13 +199,14 @@ class _Session:
         sourced as scripts are, so a shell that still answers can still run them.
         """
         self._question += 1
+        self._heard = b""
         builtin = self._builtin
         # SIGINT from outside would not do: a script may ignore it, and bash forgets it when the
         # foreground job dies of anything else.
         abort = f"{builtin} trap - INT; {builtin} kill -INT $$"
         commands = (
             f"trap '{abort}' {_ABORT:d}",
-            "unset PROMPT_COMMAND PS0 PS1",
+            "unset PROMPT_COMMAND PS0 PS1 TMOUT",
             f"echo '<$? {self._question}>'",
             "return $?",
         )
@@ -200,7 +224,7 @@ class _Session:
         while ready := self._pump.wait((self._status, self._exited), deadline):
             if self._status in ready:
                 with suppress(BlockingIOError):
-                    self._heard = self._heard[-64:] + os.read(self._status, 1 << 16)
+                    self._heard = self._heard[-(1 << 16) :] + os.read(self._status, 1 << 16)
                 if answer := re.search(rb"<(\d{1,3}) %d>" % self._question, self._heard):
                     return int(answer[1])
             if self._exited in ready:

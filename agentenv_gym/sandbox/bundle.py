@@ -60,7 +60,7 @@ class Manifest(BaseModel, frozen=True):
         return {*self.memory, *self.disk, *self.files.values()}
 
     def check_compatible(self, platform: dict[str, str]) -> None:
-        """Raise `IncompatibleSnapshot`, naming the first difference, unless this host can restore."""
+        """Raise `IncompatibleSnapshot`, with the first difference, unless a host can restore."""
         for name, here in platform.items():
             if (there := self.platform.get(name)) != here:
                 raise IncompatibleSnapshot(

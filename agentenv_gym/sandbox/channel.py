@@ -6,8 +6,10 @@ import time
 from collections.abc import Iterable
 
 from agentenv_gym.guest.protocol import Decoder, Message, ProtocolError, encode
+from agentenv_gym.host import interrupts
 
 _BLOCK_BYTES = 1 << 18
+_SETTLE_SECONDS = 10.0
 
 
 class Channel:
@@ -25,34 +27,38 @@ class Channel:
 
     def exchange(self, request: Message, timeout: float) -> Message:
         self.settle()
-        frame = encode(self._request_id + 1, request)
-        self._request_id += 1
-        self._unsent, self._deadline = memoryview(frame), time.monotonic() + timeout
+        with interrupts.deferred():
+            self._unsent = memoryview(encode(self._request_id + 1, request))
+            self._request_id += 1
+            self._deadline = time.monotonic() + timeout
         return self._finish(self._deadline)
 
     def settle(self) -> None:
         """Finish an exchange that Ctrl-C cut short, so that its reply is not taken for the next."""
         if self._deadline is not None:
-            self._finish(max(self._deadline, time.monotonic() + 1))
-
-    def close(self) -> None:
-        self._connection.close()
+            self._finish(max(self._deadline, time.monotonic() + _SETTLE_SECONDS))
 
     def _finish(self, deadline: float) -> Message:
-        while self._unsent:
-            self._wait_for(select.POLLOUT, deadline)
+        while True:
+            self._wait_for(select.POLLOUT if self._unsent else select.POLLIN, deadline)
+            with interrupts.deferred():
+                if reply := self._transfer():
+                    self._deadline = None
+                    return reply
+
+    def _transfer(self) -> Message | None:
+        """Move one block of the request or the reply, and return the reply once it is whole."""
+        if self._unsent:
             self._unsent = self._unsent[self._connection.send(self._unsent[:_BLOCK_BYTES]) :]
-        while (frame := self._decoder.take()) is None:
-            self._wait_for(select.POLLIN, deadline)
-            data = self._connection.recv(_BLOCK_BYTES)
-            if not data:
-                raise ConnectionResetError("the connection was closed")
-            self._decoder.feed(data)
-        self._deadline = None
-        reply_id, reply = frame
-        if reply_id != self._request_id:
+            return None
+        data = self._connection.recv(_BLOCK_BYTES)
+        if not data:
+            raise ConnectionResetError("the connection was closed")
+        self._decoder.feed(data)
+        frame = self._decoder.take()
+        if frame and frame[0] != self._request_id:
             raise ProtocolError("a reply to a request that was not made")
-        return reply
+        return frame[1] if frame else None
 
     def _wait_for(self, event: int, deadline: float) -> None:
         watch = select.poll()

@@ -48,7 +48,7 @@ class Machine:
         self._release = weakref.finalize(self, _release, self._resources, self._owner)
         self._failure: AgentEnvError | None = None
         self._channel: Channel | None = None
-        self._is_paused = False
+        self._is_paused = self._is_awake = False
         self._state: State
         self.vmm: Vmm
 
@@ -73,7 +73,11 @@ class Machine:
             self.vmm = backend.restore(self._folder, bundle.manifest.shape)
             self._resources.callback(self.vmm.close)
             self._is_paused = True
-            self.wake()
+            try:
+                self.wake()
+            except GuestError as error:
+                # It was well when it was saved, and no policy has touched it since.
+                raise HostError(f"a restored VM did not wake: {error}") from error
         return self
 
     def call(self, request: wire.Message, expected: type[Reply], seconds: float = 0) -> Reply:
@@ -94,7 +98,7 @@ class Machine:
         with self._watching():
             if self._channel:
                 self._channel.settle()
-            self._channel, self._is_paused = None, True
+            self._channel, self._is_awake, self._is_paused = None, False, True
             self.vmm.pause()
 
     def wake(self) -> None:
@@ -102,7 +106,7 @@ class Machine:
             if self._is_paused:
                 self.vmm.resume()
                 self._is_paused = False
-            if self._channel is None:
+            if not self._is_awake:
                 self._greet(SILENCE_SECONDS)
 
     def save(
@@ -138,12 +142,14 @@ class Machine:
     def _greet(self, seconds: float) -> None:
         """Connect to the agent, and give it the time and fresh entropy."""
         deadline = time.monotonic() + seconds
-        while True:
-            self._connection.close()
+        while not self._is_awake:
             try:
-                channel = Channel(self.vmm.connect(), self._state.views.alarms)
-                self._connection.callback(channel.close)
-                _set_clock(channel, deadline)
+                if self._channel is None:
+                    self._connection.close()
+                    connection = self._connection.enter_context(self.vmm.connect())
+                    self._channel = Channel(connection, self._state.views.alarms)
+                _set_clock(self._channel, deadline)
+                self._is_awake = True
             except (ConnectionError, TimeoutError):
                 # The agent may not listen yet, or the guest may still be dropping old connections.
                 if (
@@ -152,10 +158,8 @@ class Machine:
                     or time.monotonic() > deadline
                 ):
                     raise
+                self._channel = None
                 time.sleep(0.01)
-            else:
-                self._channel = channel
-                return
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -175,15 +179,23 @@ class Machine:
     def _fail(self, cause: Exception) -> NoReturn:
         """Decide whose fault it is. It is the guest's unless the host has evidence otherwise."""
         if self._failure is None:
-            if isinstance(cause, wire.ProtocolError):
-                symptom = f"the guest sent {cause}"
-            else:
-                symptom = (
-                    f"the guest {'fell silent' if isinstance(cause, TimeoutError) else 'crashed'}"
-                )
-            self._failure = self._host_fault() or GuestError(symptom)
+            self._failure = self._host_fault() or _blame(cause)
+            if isinstance(self._failure, HostError) and self._state.has_filled_the_host():
+                self._failure = GuestError(f"the guest filled the host's disk ({self._failure})")
             self._release()
         raise type(self._failure)(*self._failure.args) from cause
+
+
+def _blame(cause: Exception) -> GuestError | HostError:
+    match cause:
+        case wire.ProtocolError():
+            return GuestError(f"the guest sent {cause}")
+        case TimeoutError():
+            return GuestError("the guest fell silent")
+        # A VMM that has exited takes its sockets with it.
+        case ConnectionError() | FileNotFoundError():
+            return GuestError("the guest crashed")
+    return HostError(f"cannot reach the VM: {cause}")
 
 
 def _set_clock(channel: Channel, deadline: float) -> None:

@@ -79,6 +79,11 @@ class Repository:
             _in_parallel(lambda name: self._obtain_layer(name, folder), manifest.digests())
             return Bundle.create(folder, manifest, folder)
 
+    def read_file(self, name: str) -> bytes:
+        with host_errors(f"fetch from {self._location}"), self._cache.temporary_folder() as folder:
+            self._fetch_layer(name, folder)
+            return (folder / name).read_bytes()
+
     def own_lease(self) -> str:
         """Return the key of a lease that lasts as long as this process."""
         return _process_lease(self._location, os.getpid()).key
@@ -197,7 +202,12 @@ class Repository:
 @functools.cache
 def _process_lease(location: str, pid: int) -> Lease:
     held = Lease(open_store(location), _PROCESS).__enter__()
-    atexit.register(lambda: os.getpid() == pid and held.__exit__())
+
+    @atexit.register
+    def release() -> None:
+        if os.getpid() == pid:
+            held.__exit__()
+
     return held
 
 

@@ -86,6 +86,13 @@ class Snapshot:
             with Cache(self._settings.cache_dir).temporary_folder() as empty:
                 yield Repository(self._settings).download(manifest, empty)
 
+    def _attachment(self, name: str) -> bytes | None:
+        """Read one attachment, without fetching the rest."""
+        manifest, folder = _locate(self.id, self._settings)
+        if folder or name not in manifest.files:
+            return Bundle(folder or Path(), manifest).attachment(name)
+        return Repository(self._settings).read_file(manifest.files[name])
+
     def _adopt(self) -> None:
         """Tie the snapshot's life to this process, in place of the one that took it."""
         with self._opened() as bundle, host_errors(f"take over {self.id}"):

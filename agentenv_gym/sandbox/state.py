@@ -1,16 +1,20 @@
 """A running VM's files: the layers that it came from, and the saving of what has changed since."""
 
+import shutil
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from agentenv_gym.sandbox.bundle import Bundle, Manifest, mirror
 from agentenv_gym.storage import blobs
 from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage.helper import WRITES
 from agentenv_gym.storage.stack import Stack
 from agentenv_gym.storage.views import open_views
 from agentenv_gym.vmm.interface import DEVICES, DRIVES, MEMORY, Vmm
 
+_FULL_BYTES = 4 << 20
+_MODEST_BYTES = 32 << 20
 _READ_ONLY_DRIVES = [name for name, access in DRIVES.items() if access == "read-only"]
 
 
@@ -53,6 +57,18 @@ class State:
             mirror(target, self._folder, manifest)
             self._manifest, self._memory, self._disk = manifest, memory, disk
         return bundle
+
+    def has_filled_the_host(self) -> bool:
+        """Tell whether the cache is full, and this VM has written over half of what all VMs have.
+
+        Its failure is then its own doing, and must not be a way out of a zero.
+        """
+        with suppress(OSError, KeyError):
+            if shutil.disk_usage(self._folder).free < _FULL_BYTES:
+                disks = self._folder.parent.parent.glob(f"*/vm-*/{WRITES}")
+                written = {path.parent: path.stat().st_blocks * 512 for path in disks}
+                return written[self._folder] > max(_MODEST_BYTES, sum(written.values()) / 2)
+        return False
 
     def _close_layers(self) -> None:
         del self._memory, self._disk

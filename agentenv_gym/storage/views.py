@@ -1,4 +1,4 @@
-"""A VM's memory and disk as the plain files that a VMM wants: served by the helper, or written out."""
+"""A VM's memory and disk as the plain files that a VMM wants: served, or written out."""
 
 import logging
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Protocol
 from agentenv_gym.errors import HostError, SetupError
 from agentenv_gym.storage import sparse
 from agentenv_gym.storage.cache import Cache
-from agentenv_gym.storage.helper import client
+from agentenv_gym.storage.helper import WRITES, client
 from agentenv_gym.storage.sparse import Piece
 from agentenv_gym.storage.stack import Stack
 
@@ -60,7 +60,7 @@ class WholeFiles:
                 sparse.write(target / name, stack.pieces(), size=stack.size)
 
         whole = cache.build_once(origin / "whole", write_out)
-        self.memory, self.disk = folder / "whole-memory", folder / "whole-disk"
+        self.memory, self.disk = folder / "whole-memory", folder / WRITES
         self.alarms: list[int] = []
         sparse.share(whole / "memory", self.memory)
         sparse.copy(whole / "disk", self.disk)

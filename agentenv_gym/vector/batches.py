@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 from numpy.typing import NDArray
 
+from agentenv_gym.env.episode import Info
 from agentenv_gym.errors import InvalidArgument
 from agentenv_gym.sandbox.arguments import count
 from agentenv_gym.vector.slot import Transition
@@ -39,6 +40,9 @@ def infos(rows: Mapping[int, Transition], size: int) -> dict[str, Any]:
     batcher: VectorEnv[Any, Any, Any] = VectorEnv()
     batcher.num_envs = size
     batch: dict[str, Any] = {}
+    if not size:
+        batcher.num_envs = 1
+        return {key: row[:0] for key, row in batcher._add_info({}, vars(Info("")), 0).items()}
     for position, row in rows.items():
         batch = batcher._add_info(batch, row.info, position)
     return batch
@@ -53,7 +57,9 @@ def actions(
     batch: Any, slots: Sequence[int], single: gym.Space[Any], batched: gym.Space[Any]
 ) -> dict[int, Any]:
     try:
-        if isinstance(batch, str | bytes):
+        if isinstance(batch, str | bytes | set) or (
+            isinstance(batch, dict) and isinstance(single, Text)
+        ):
             raise TypeError(f"this is one {type(batch).__name__}")
         each = list(iterate(batched, batch))
     except (TypeError, KeyError, ValueError, gym.error.CustomSpaceError) as error:

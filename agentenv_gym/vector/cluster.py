@@ -68,12 +68,11 @@ class Cluster:
         return self._surroundings if node == self.home else self._surroundings.for_another_node()
 
     def cpus(self) -> float:
-        nodes = (node for node in ray.nodes() if node["NodeID"] in self._candidates())
-        return max(1.0, sum(float(node["Resources"].get("CPU", 0)) for node in nodes))
+        return max(1.0, sum(self._candidates().values()))
 
     def place(self, groups: list[int]) -> list[str]:
         """Return a node for each group of so many VMs: the one with the most memory left."""
-        if self._candidates() == [self.home] and not self._has_spread:
+        if list(self._candidates()) == [self.home] and not self._has_spread:
             return [self.home] * len(groups)
         self._has_spread = True
         offers, chosen = self._survey(), []
@@ -119,10 +118,13 @@ class Cluster:
         while self._couriers:
             ray.kill(self._couriers.popitem()[1])
 
-    def _candidates(self) -> list[str]:
-        if not self._settings.has_shared_store:
-            return [self.home]
-        return [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+    def _candidates(self) -> dict[str, float]:
+        """Return the nodes that may get actors, with their CPUs."""
+        return {
+            node["NodeID"]: node["Resources"].get("CPU", 0)
+            for node in ray.nodes()  # type: ignore[no-untyped-call]
+            if node["Alive"] and (self._settings.has_shared_store or node["NodeID"] == self.home)
+        }
 
     def _survey(self) -> dict[str, Offer]:
         """Return the offers of the nodes that can restore this pool's snapshots."""

@@ -49,6 +49,7 @@ class Slot:
         self._last: tuple[Any, dict[str, Any]] | None = None
         self._core._is_in_slot = True
         vars(self._core).update(heritage.generator)
+        self._assigned: dict[str, Any] = {}
         for name, value in heritage.attributes.items():
             self.set_attr(name, value)
 
@@ -84,6 +85,7 @@ class Slot:
 
     def set_attr(self, name: str, value: Any) -> None:
         self._env.set_wrapper_attr(name, value)
+        self._assigned[name] = value
 
     def close(self) -> None:
         try:
@@ -104,6 +106,9 @@ class Slot:
             self._core._resume(bundle)
         super(ShellEnv, self._core).reset(seed=seed)
         observation, info = apply()
+        for name, value in self._assigned.items():
+            if not self._env.has_wrapper_attr(name):
+                self._env.set_wrapper_attr(name, value)
         return observation, info | ({"checkpoint": ""} if "checkpoint" in info else {})
 
     def _attachments(self) -> dict[str, bytes]:

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from agentenv_gym.env.episode import Progress
 from agentenv_gym.env.registration import SHELL_ID, register
 from agentenv_gym.errors import HostError, InvalidArgument, InvalidState
 from agentenv_gym.images.build import build_guest
@@ -106,6 +107,8 @@ class AgentVectorEnv(VectorEnv[Any, Any, Any]):
         """Start a reset in each of these idle slots. Per-slot options follow `env_ids`."""
         slots = self._ids(env_ids)
         each = batches.options(options, len(slots))
+        if "reset_mask" in (options or {}):
+            raise InvalidArgument("send_reset takes env_ids in place of a reset_mask")
         arguments = {slot: (None, own) for slot, own in zip(slots, each, strict=True)}
         self._slots.reset(self._checked(arguments), batched=False)
 
@@ -219,6 +222,7 @@ class AgentVectorEnv(VectorEnv[Any, Any, Any]):
         starts = {self._model._chosen_start(options) for _, options in resets.values()}
         for start in starts:
             if isinstance(start, Snapshot):
+                self._model._task(Progress.saved_in(start._attachment).info.task_id)
                 self._pool.cluster.share(start, self._pool.cluster.home)
         return resets
 

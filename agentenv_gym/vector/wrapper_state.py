@@ -52,7 +52,13 @@ def _layers(env: AnyEnv) -> list[AnyEnv]:
 
 
 def _names(layers: list[AnyEnv]) -> list[str]:
-    return [type(layer).__qualname__ for layer in layers]
+    """Describe the layers, with the plain arguments that they recorded, such as a time limit."""
+    names = []
+    for layer in layers:
+        recorded = vars(layer).get("_saved_kwargs", {}).items()
+        plain = {name: value for name, value in recorded if isinstance(value, int | float | str)}
+        names.append(f"{type(layer).__qualname__}{plain}")
+    return names
 
 
 def _own_objects(layers: list[AnyEnv]) -> list[object]:

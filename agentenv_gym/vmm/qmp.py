@@ -7,6 +7,7 @@ from collections import deque
 from typing import Any
 
 from agentenv_gym.errors import HostError
+from agentenv_gym.host import interrupts
 from agentenv_gym.vmm.interface import CONTROL_TIMEOUT_SECONDS
 
 
@@ -41,10 +42,10 @@ class Qmp:
 
     def _read(self) -> dict[str, Any]:
         while b"\n" not in self._unread:
-            data = self._connection.recv(1 << 16)
-            if not data:
+            if not self._connection.recv(1, socket.MSG_PEEK):
                 raise ConnectionResetError("QEMU closed its control socket")
-            self._unread += data
+            with interrupts.deferred():
+                self._unread += self._connection.recv(1 << 16)
         line, _, self._unread = self._unread.partition(b"\n")
         message: dict[str, Any] = json.loads(line)
         if "event" in message:

@@ -1,6 +1,7 @@
 """Our failure is never the policy's reward, and the policy's failure is never ours."""
 
 import os
+import resource
 import signal
 import socket
 import threading
@@ -11,7 +12,7 @@ from agentenv_gym import HostError, Sandbox
 from agentenv_gym.guest import protocol as wire
 from agentenv_gym.sandbox import machine
 from agentenv_gym.sandbox.channel import Channel
-from agentenv_gym.storage import layer
+from agentenv_gym.storage import lsmt
 from tests.support import is_running, output, vmm_pid
 
 pytestmark = pytest.mark.conformance
@@ -71,6 +72,26 @@ def test_a_killed_graders_vm_is_ours(env, monkeypatch):
         assert_ours(env.step("submit"), "signal 9")
 
 
+def test_running_out_of_descriptors_is_ours(env):
+    env.sandbox.pause()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        step = env.step("ls")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_ours(step, "Too many open files")
+
+
+def test_a_graders_vm_that_does_not_wake_is_ours(env, monkeypatch):
+    def garbage(channel, deadline):
+        raise wire.ProtocolError("garbage")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "_set_clock", garbage)
+        assert_ours(env.step("submit"), "did not wake")
+
+
 @pytest.mark.parametrize("action", ["ls", "submit"])
 def test_a_kernel_panic_is_the_policys(env, action):
     # The agent is process 1, and a frame that it cannot read ends it.
@@ -120,7 +141,7 @@ def test_a_failed_snapshot_leaves_the_vm_and_its_next_snapshot_right(box, monkey
 
     box.shell("value=kept")
     with monkeypatch.context() as patch:
-        patch.setattr(layer, "write", no_room)
+        patch.setattr(lsmt, "write", no_room)
         for call in box.snapshot, box.suspend:
             with pytest.raises(HostError, match=r"cannot take a snapshot: .*No space"):
                 call()

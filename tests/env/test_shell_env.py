@@ -25,6 +25,7 @@ START = {
     "output_truncated": False,
     "env_error": False,
     "error": "",
+    "checkpoint": "",
 }
 
 

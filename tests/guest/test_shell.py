@@ -24,6 +24,7 @@ HARMLESS = [
     "trap - {1..64}",
     "trap '' {1..31}",
     "set -n",
+    "exec 10>&- 11>&- 12>&-",
     "set -C -f -u -a",
     "set -o posix",
     "set -o vi",
@@ -62,6 +63,8 @@ ENDLESS = [
     "sleep 999 | sleep 999 | cat",
     "yes | while read; do :; done",
     "x=$(sleep 999)",
+    "pid=$(sleep 999 & echo $!)",
+    "diff <(sleep 3; while :; do echo late >&2; done) /dev/null",
     "read < <(sleep 999)",
     "sleep 999 & wait",
     "mkfifo /tmp/f; read < /tmp/f",
@@ -143,9 +146,16 @@ def test_a_prompt_that_hangs_costs_one_step(box, hook):
     assert_in_step(box)
 
 
-def test_timeout_spares_the_steps_own_background_job(box):
-    assert box.shell("sleep 998 & sleep 999", timeout=3).timed_out
-    assert output(box, "pgrep -a sleep | cut -d' ' -f2-") == "sleep 998\n"
+@pytest.mark.parametrize("stuck", ["sleep 999", "cat <(sleep 999)", "mkfifo /f; read </f"])
+def test_timeout_spares_the_steps_own_background_jobs_alone(box, stuck):
+    assert box.shell(f"sleep 997 | sleep 998 & {stuck}", timeout=4).timed_out
+    assert output(box, "sleep 0.5; pgrep -a sleep | cut -d' ' -f2-") == "sleep 997\nsleep 998\n"
+
+
+def test_low_descriptors_and_an_idle_timer_are_the_scripts_own(box):
+    box.shell("TMOUT=1; exec 10>/tmp/lock 11</etc/hostname")
+    box.run("sleep 2")
+    assert output(box, "flock -n 10 && read -u 11 name && echo $name") == "sandbox\n"
 
 
 def test_a_command_whose_argument_timed_out_is_not_run(box):

@@ -2,6 +2,7 @@ import gc
 import hashlib
 import os
 import pickle
+import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -141,6 +142,21 @@ def test_close_from_another_thread_ends_a_call(box):
     threading.Timer(1, box.close).start()
     with pytest.raises(InvalidState, match="closed"):
         box.shell("sleep 999", timeout=999)
+
+
+def test_ctrl_c_at_any_moment_leaves_the_sandbox_sound(box):
+    generator, main, data = random.Random(0), threading.main_thread().ident, bytes(3 << 20)
+    calls = box.pause, lambda: box.snapshot().delete(), lambda: box.write_file("/big", data)
+    for number in range(30):
+        timer = threading.Timer(generator.random() / 5, signal.pthread_kill, [main, signal.SIGINT])
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            while timer.is_alive():
+                calls[number % 3]()
+                box.shell(":")
+            # Python drops an interrupt that lands in a finalizer.
+            raise KeyboardInterrupt
+        assert output(box, f"echo {number}") == f"{number}\n"
 
 
 def test_ctrl_c_does_not_shift_later_outputs(box):

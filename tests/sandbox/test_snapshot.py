@@ -84,9 +84,9 @@ def test_an_unknown_id_is_not_found(name):
 )
 def test_a_difference_is_named(box, change, message):
     snapshot = box.snapshot()
-    path = snapshot._open().folder / "manifest.json"
-    original = path.read_text()
-    manifest = json.loads(original)
+    with snapshot._opened() as bundle:
+        path = bundle.folder / "manifest.json"
+    manifest = json.loads(path.read_text())
     change(manifest)
     path.write_text(json.dumps(manifest))
     with pytest.raises(IncompatibleSnapshot, match=message):

@@ -98,6 +98,16 @@ def test_snapshots_outlive_the_actors_and_suit_other_wrappers(wrapped, make):
     assert make().reset(options={"snapshot": first})[0] == "a\n"
 
 
+def test_a_snapshot_takes_neither_the_time_limit_nor_assigned_attributes_away(make_vec):
+    short, long = make_vec(1, max_episode_steps=1), make_vec(1, max_episode_steps=9)
+    short.reset()
+    options = {"snapshot": short.snapshot()}
+    for envs, is_cut in (short, True), (long, False):
+        envs.set_attr("note", "kept")
+        envs.reset(options=options)
+        assert (envs.step(["true"])[3][0], envs.get_attr("note")) == (is_cut, ("kept",))
+
+
 def test_state_that_cannot_travel_is_named_or_left_out(wrapped):
     class Locking(History):
         def __init__(self, env):

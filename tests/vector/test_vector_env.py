@@ -104,7 +104,8 @@ def test_a_slow_slot_holds_no_other_up(make_vec, vms_per_actor):
     observations, rewards, *_, info = envs.recv(min_count=2)
     assert (list(observations), list(info["env_id"])) == (["zero\n", "two\n"], [0, 2])
     assert len(rewards) == len(info["exit_code"]) == 2
-    assert len(envs.recv(timeout=0.1)[4]["env_id"]) == 0
+    nothing = envs.recv(timeout=0.1)[4]
+    assert {key: len(value) for key, value in nothing.items()} == dict.fromkeys(info, 0)
     assert list(envs.fork([2, 1, 2])[0]) == ["two\n", "Write beta to /app/answer.", "two\n"]
     envs.reset(options={"reset_mask": np.array([False, False, True])})
     for call in (
@@ -142,7 +143,8 @@ def test_past_four_vms_per_cpu_they_are_packed(tasks, ray_running, closing):
     assert len(set(closing(AgentVectorEnv(env_fn, 3)).get_attr("pid"))) == 3
 
 
-def test_mistakes_are_named_and_change_nothing(make_vec):
+def test_mistakes_are_named_and_change_nothing(make_vec, box):
+    bare = box.snapshot()
     envs = make_vec(2, autoreset_mode="Disabled")
     with pytest.raises(InvalidState, match=r"slot 0 has no episode yet: call reset\(\)"):
         envs.step(["ls"] * 2)
@@ -151,6 +153,9 @@ def test_mistakes_are_named_and_change_nothing(make_vec):
     for call, kind, message in [
         (lambda: envs.step(["ls"]), InvalidArgument, "actions must have 2 values.*not 1"),
         (lambda: envs.step("ls"), InvalidArgument, "must be a batch of 2"),
+        (lambda: envs.step({"kept=": 1, ":": 2}), InvalidArgument, "must be a batch of 2"),
+        (lambda: envs.send_reset(options={"reset_mask": [True] * 2}), InvalidArgument, "env_ids"),
+        (lambda: envs.reset(options={"snapshot": [None, bare]}), InvalidArgument, "no episode"),
         (lambda: envs.step(None), InvalidArgument, "must be a batch of 2"),
         (lambda: envs.step(["kept=", 5]), InvalidArgument, "slot 1 must be a str"),
         (lambda: envs.send(["ls"], [2]), InvalidArgument, "the slots are 0 to 1"),

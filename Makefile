@@ -3,18 +3,19 @@ BACKEND ?= qemu
 BIN := .venv/bin
 PYTEST := scripts/offline $(BIN)/python -m pytest
 OLDEST_GYMNASIUM := .venv/gymnasium-1.2.2
+MINIO := .venv/minio/bin/minio
 
 .PHONY: demo test test-firecracker lint lock install
 
 demo: install
 	$(BIN)/agentenv-gym demo
 
-test: lint $(OLDEST_GYMNASIUM)
+test: lint $(OLDEST_GYMNASIUM) $(MINIO)
 	AGENTENV_BACKEND=$(BACKEND) $(BIN)/agentenv-gym setup
 	AGENTENV_BACKEND=$(BACKEND) PYTHONPATH=$(abspath $(OLDEST_GYMNASIUM)) $(PYTEST) -m gymnasium
 	AGENTENV_BACKEND=$(BACKEND) $(PYTEST)
 
-test-firecracker: install
+test-firecracker: install $(MINIO)
 	$(BIN)/python -m tests.kvm_host $(PYTEST) -m conformance $(ARGS)
 
 lint: install
@@ -41,3 +42,6 @@ install:
 
 $(OLDEST_GYMNASIUM): | install
 	$(BIN)/pip install --quiet --no-deps --target $@ gymnasium==1.2.2
+
+$(MINIO): | install
+	$(BIN)/python scripts/install-minio.py .venv/minio

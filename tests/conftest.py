@@ -1,15 +1,21 @@
 import os
+import secrets
+import shutil
 import signal
 import socket
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
 from hypothesis import HealthCheck, settings
 
 from agentenv_gym import Sandbox
+from agentenv_gym.images.build import guest_inputs
 from agentenv_gym.settings import Settings
+from agentenv_gym.storage.cache import Cache
 from agentenv_gym.vmm import backend_name
-from tests.support import SHELL, write_task
+from tests.s3_server import S3Server
+from tests.support import SHELL, eventually, write_task
 
 settings.register_profile(
     "seeded",
@@ -93,3 +99,52 @@ def make(tasks, closing):
 @pytest.fixture
 def make_vec(tasks, closing, ray_running):
     return lambda n, **keywords: closing(gym.make_vec(SHELL, n, **{"tasks": tasks} | keywords))
+
+
+@pytest.fixture(scope="session")
+def s3_server(offline, tmp_path_factory):
+    import boto3
+
+    folder = tmp_path_factory.mktemp("s3")
+    server = S3Server(folder)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in server.variables.items():
+            patch.setenv(name, value)
+        try:
+            boto3.Session().client("s3").create_bucket(Bucket="tests")
+            yield server
+        finally:
+            server.stop()
+            shutil.rmtree(folder)
+
+
+@pytest.fixture
+def s3(s3_server):
+    """An empty store in S3."""
+    return f"s3://tests/{secrets.token_hex(4)}"
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store(request, roomy):
+    return request.getfixturevalue("s3") if request.param == "s3" else str(roomy / "store")
+
+
+@pytest.fixture
+def roomy():
+    """A folder for large files, on the cache's file system, that does not outlast the test."""
+    with Cache(Settings.load().cache_dir).temporary_folder() as folder:
+        yield folder
+        # A helper whose cache is in here lingers for a moment.
+        mounts = Path("/proc/self/mounts")
+        assert eventually(lambda: str(folder) not in mounts.read_text(), 60)
+
+
+@pytest.fixture
+def new_cache(roomy):
+    """A cache that has the built guest, but no template."""
+    cache = Cache(Settings.load().cache_dir)
+    for kind, inputs in guest_inputs().items():
+        entry = cache.entry(kind, inputs)
+        shutil.copytree(entry, roomy / "cache" / kind / entry.name, copy_function=os.link)
+    return roomy / "cache"

@@ -37,6 +37,18 @@ def vmm_pid(sandbox):
     return sandbox._machine.vmm.pid
 
 
+def layers(snapshot):
+    """Return the size of each layer and file that a snapshot names."""
+    with snapshot._opened() as bundle:
+        return {x: (bundle.folder / x).stat().st_size for x in bundle.manifest.digests()}
+
+
+def flip_a_bit(path, at=0.5):
+    with open(path, "r+b") as file:
+        offset = int(file.seek(0, os.SEEK_END) * at)
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

@@ -28,6 +28,8 @@ def test_a_task_fills_in_only_what_the_user_left_out(monkeypatch):
         ({"vcpus": 0}, "vcpus=0"),
         ({"step_timeout": float("nan")}, "step_timeout=nan"),
         ({"cache_dir": ""}, "the path is empty"),
+        ({"store": "gs://bucket"}, "must be a folder or s3://bucket/prefix"),
+        ({"config": 3}, "cannot read the config file 3"),
         ({"network": "public"}, "'network' is not supported"),
         ({"config": "/nowhere.toml"}, "cannot read the config file /nowhere.toml"),
         ({"image": "python:3.13"}, "only the default image"),

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from agentenv_gym import Sandbox
+
 
 def run(*arguments, typed="", **variables):
     command = [Path(sys.executable).with_name("agentenv-gym"), *arguments]
@@ -53,3 +55,19 @@ def test_an_error_is_one_line_without_a_traceback():
         "error: unknown task 'count-error'. Did you mean 'count-errors'"
     )
     assert result.stderr.count("\n") == 1
+
+
+def test_snapshots_are_listed_removed_and_collected(roomy, monkeypatch):
+    monkeypatch.setenv("AGENTENV_STORE", str(roomy))
+    with Sandbox() as box:
+        kept, passing = box.snapshot({"run": "cli", "n": "1"}), box.snapshot({"run": "cli"})
+    kept.persist()
+    rows = json.loads(run("snapshots", "list", "--label", "run=cli", "--json").stdout)
+    assert [(x["id"], x["persisted"]) for x in rows] == [(kept.id, True), (passing.id, False)]
+    assert "run=cli n=1" in run("snapshots", "list").stdout
+    assert "either snapshot ids or --label" in run("snapshots", "rm").stderr
+    assert "no snapshot 'x'" in run("snapshots", "rm", kept.id, "x").stderr
+    assert json.loads(run("snapshots", "gc", "--json").stdout)["store_bytes"] == 0
+    assert run("snapshots", "rm", "--label", "run=cli").stdout.split() == [kept.id, passing.id]
+    assert json.loads(run("snapshots", "gc", "--json").stdout)["store_bytes"] > 50 << 20
+    assert [path for path in roomy.rglob("*") if path.is_file()] == []

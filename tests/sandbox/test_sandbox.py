@@ -116,7 +116,8 @@ def test_pause_and_suspend_are_invisible(box):
 def test_closing_releases_process_files_and_descriptors(box):
     own, descriptors = box._machine._folder.parent, psutil.Process().num_fds()
     before = set(own.iterdir())
-    running, suspended, dropped = box.fork(3)
+    with Sandbox() as parent:
+        running, suspended, dropped = parent.fork(3)
     pids = [vmm_pid(each) for each in (running, suspended, dropped)]
     suspended.suspend()
     for sandbox in running, suspended, running:

@@ -47,7 +47,7 @@ def test_deleting_harms_no_descendant_and_no_running_vm(box, closing):
         assert output(each, "echo $value; cat /file") == "kept\nkept\n"
 
 
-def test_only_a_persisted_snapshot_outlives_its_process(tmp_path):
+def test_only_a_persisted_snapshot_outlives_its_process(roomy):
     code = """
         from agentenv_gym import Sandbox
         box = Sandbox()
@@ -63,7 +63,7 @@ def test_only_a_persisted_snapshot_outlives_its_process(tmp_path):
         taker.kill()
     with pytest.raises(SnapshotNotFound, match="ends with the process"):
         Sandbox.restore(dropped)
-    with Sandbox.restore(kept, cache_dir=tmp_path) as box:
+    with Sandbox.restore(kept, cache_dir=roomy) as box:
         assert output(box, "kill -0 $! && echo $value") == "durable\n"
 
 

@@ -3,6 +3,7 @@ import secrets
 import shutil
 import signal
 import socket
+from contextlib import ExitStack
 from pathlib import Path
 
 import gymnasium as gym
@@ -61,9 +62,18 @@ def offline():
 @pytest.fixture(scope="module")
 def ray_running(offline):
     """Keep one Ray for a module's vector envs, which would each start and stop their own."""
+    from ray._private.parameter import RayParams
+
     from agentenv_gym.vector import ray_runtime
 
-    with ray_runtime.running():
+    # Left to choose their ports, Ray's agents get only seconds to start: too few under emulation.
+    names = "dashboard_agent_listen", "metrics_agent", "metrics_export", "runtime_env_agent"
+    ports = {f"{name}_port": port for port, name in enumerate(names, start=9001)}
+    original = RayParams.__init__
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(RayParams, "__init__", lambda self, **k: original(self, **k | ports))
+            stack.enter_context(ray_runtime.running())
         yield
 
 

@@ -1,6 +1,7 @@
 """`agentenv-gym snapshots`."""
 
 import json
+from datetime import datetime
 from typing import Annotated
 
 import typer
@@ -8,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from agentenv_gym.cli.options import AsJson, Config
-from agentenv_gym.errors import InvalidArgument
+from agentenv_gym.errors import HostError, IncompatibleSnapshot, InvalidArgument
 from agentenv_gym.host import progress
 from agentenv_gym.sandbox import Snapshot
 from agentenv_gym.sandbox.repository import TEMPLATES, Repository
@@ -62,7 +63,7 @@ def rm(
         raise InvalidArgument("give either snapshot ids or --label NAME=VALUE")
     settings = Settings.load(config)
     if ids:
-        doomed = [Snapshot._find(name, settings) for name in ids]
+        doomed = [_named(name, settings) for name in ids]
     else:
         doomed = Snapshot.list(_parse(labels), config=config)
     for snapshot in doomed:
@@ -92,6 +93,14 @@ def gc(
         print(
             f"Freed {store / 2**20:.1f} MiB in the store and {cache / 2**20:.1f} MiB in the cache."
         )
+
+
+def _named(name: str, settings: Settings) -> Snapshot:
+    try:
+        return Snapshot._find(name, settings)
+    except (HostError, IncompatibleSnapshot):
+        # A manifest that cannot be read stops `list` and `gc`, so there must be a way to remove it.
+        return Snapshot(name, {}, datetime.min, settings)
 
 
 def _parse(labels: list[str] | None) -> dict[str, str]:

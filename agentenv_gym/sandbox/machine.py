@@ -123,6 +123,9 @@ class Machine:
         except HostError as error:
             if self._failure or self.vmm.has_exited() or self._state.views.fault():
                 self._fail(error)
+            if self._state.is_host_full():
+                # QEMU says no more than that there was an I/O error.
+                raise HostError(f"cannot take a snapshot: No space left in {folder}") from error
             raise
 
     def close(self) -> None:

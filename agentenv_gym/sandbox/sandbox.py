@@ -53,7 +53,9 @@ class Sandbox:
         loaded = Settings.load(**settings)
         if isinstance(snapshot, Snapshot):
             loaded = loaded.with_defaults(**snapshot._settings.model_dump(exclude_unset=True))
-        with Snapshot._find(snapshot, loaded)._opened() as bundle:
+        if not (isinstance(snapshot, Snapshot) and snapshot._is_cached()):
+            snapshot = Snapshot._find(snapshot, loaded)
+        with snapshot._opened() as bundle:
             return cls._from_bundle(bundle, loaded)
 
     def shell(self, script: str, timeout: float | None = None) -> Result:

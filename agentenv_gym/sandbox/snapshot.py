@@ -76,6 +76,9 @@ class Snapshot:
     def _describe(cls, name: str, manifest: Manifest, settings: Settings) -> Self:
         return cls(name, manifest.labels, manifest.created, settings)
 
+    def _is_cached(self) -> bool:
+        return bool(_folders(Cache(self._settings.cache_dir), self.id))
+
     @contextmanager
     def _opened(self) -> Iterator[Bundle]:
         """Yield the snapshot's files in the cache, fetched from the store if need be."""

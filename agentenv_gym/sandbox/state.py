@@ -58,13 +58,18 @@ class State:
             self._manifest, self._memory, self._disk = manifest, memory, disk
         return bundle
 
+    def is_host_full(self) -> bool:
+        with suppress(OSError):
+            return shutil.disk_usage(self._folder).free < _FULL_BYTES
+        return False
+
     def has_filled_the_host(self) -> bool:
         """Tell whether the cache is full, and this VM has written over half of what all VMs have.
 
         Its failure is then its own doing, and must not be a way out of a zero.
         """
         with suppress(OSError, KeyError):
-            if shutil.disk_usage(self._folder).free < _FULL_BYTES:
+            if self.is_host_full():
                 disks = self._folder.parent.parent.glob(f"*/vm-*/{WRITES}")
                 written = {path.parent: path.stat().st_blocks * 512 for path in disks}
                 return written[self._folder] > max(_MODEST_BYTES, sum(written.values()) / 2)

@@ -77,7 +77,7 @@ class Stack:
         top = write_layer(folder, self.size, self._differences(candidates))
         if not len(top.starts):
             return self
-        layers = [*self.layers, top]
+        layers = [layer for layer in (*self.layers, top) if len(layer.starts)]
         if len(layers) > MAX_DEPTH:
             kept = _layers_to_keep([layer.stored_bytes for layer in layers])
             layers[kept:] = [write_layer(folder, self.size, Stack(layers[kept:]).pieces())]

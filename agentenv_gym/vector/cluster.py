@@ -176,6 +176,9 @@ def start_actor(kind: Any, node: str, *arguments: object, **options: object) -> 
 
 
 def _redeem(reference: Any, timeout: float | None = None) -> Any:
+    # Ray would quietly start anew.
+    if not ray.is_initialized():
+        raise HostError("Ray was shut down before a node had answered")
     try:
         outcome: Any = ray.get(reference, timeout=timeout)
     except RayError as error:

@@ -67,6 +67,10 @@ def test_snapshots_are_listed_removed_and_collected(roomy, monkeypatch):
     assert "run=cli n=1" in run("snapshots", "list").stdout
     assert "either snapshot ids or --label" in run("snapshots", "rm").stderr
     assert "no snapshot 'x'" in run("snapshots", "rm", kept.id, "x").stderr
+    damaged = roomy / "snapshots" / f"snap-{'0' * 24}"
+    damaged.write_text("{")
+    assert f"{damaged.name} is damaged" in run("snapshots", "gc").stderr
+    assert run("snapshots", "rm", damaged.name).returncode == 0
     assert json.loads(run("snapshots", "gc", "--json").stdout)["store_bytes"] == 0
     assert run("snapshots", "rm", "--label", "run=cli").stdout.split() == [kept.id, passing.id]
     assert json.loads(run("snapshots", "gc", "--json").stdout)["store_bytes"] > 50 << 20

@@ -58,12 +58,12 @@ def test_a_snapshot_in_s3_restores_with_an_empty_cache_after_its_taker_is_killed
 
 
 def test_a_template_in_s3_is_built_once_for_all_caches(s3, new_cache, roomy):
-    look = "cat /proc/sys/kernel/random/boot_id"
+    look = "stat -c %y /etc/hosts"
     with Sandbox(store=s3, cache_dir=new_cache) as first:
-        boot_id = output(first, look)
+        booted_at = output(first, look)
     repository(s3).collect_store()
     with Sandbox(store=s3, cache_dir=roomy / "empty") as second:
-        assert output(second, look) == boot_id
+        assert output(second, look) == booted_at
 
 
 def test_collection_takes_only_what_nothing_needs(saving, store, roomy):
@@ -234,8 +234,9 @@ def test_a_full_disk(box, roomy):
                 print(type(error).__name__, "No space" in str(error))
 
         small = Path(sys.argv[2])
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=600m", "small", small], check=True)
-        with Sandbox.restore(sys.argv[1], cache_dir=small / "cache") as start:
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=900m", "small", small], check=True)
+        os.environ["AGENTENV_CACHE_DIR"] = str(small / "cache")
+        with Sandbox.restore(sys.argv[1]) as start:
             box = Sandbox.restore(start.snapshot(), store=small / "store")
         box.shell("value=kept; sync")
         earlier = box.snapshot()
@@ -249,8 +250,9 @@ def test_a_full_disk(box, roomy):
         later = box.snapshot()
         later.persist()
         print(os.listdir(small / "store" / "snapshots") == [later.id])
-        print(Sandbox.restore(later).shell("echo -n $value").output)
-        attempt(lambda: box.shell("dd if=/dev/zero of=/big bs=1M count=600 oflag=direct"))
+        with Sandbox.restore(later) as restored:
+            print(restored.shell("echo -n $value").output)
+        attempt(lambda: box.shell("dd if=/dev/zero of=/big bs=1M count=900 oflag=direct"))
     """
     snapshot = box.snapshot()
     snapshot.persist()

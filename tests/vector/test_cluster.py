@@ -62,7 +62,8 @@ def start(tasks, size, **keywords):
 
 
 def test_slots_spread_and_fork_and_reset_across_nodes(cluster, tasks, s3, roomy):
-    with start(tasks, 2) as envs:
+    config = ROOT / "configs" / "cluster-s3.toml"
+    with start(tasks, 2, config=config, vcpus=1, memory_mib=512) as envs:
         caches = envs.get_attr("cache")
         assert sorted(caches) == ["cache", "other"]
         assert len(list(open_store(s3).list("templates/"))) == 2

@@ -62,17 +62,21 @@ def offline():
 @pytest.fixture(scope="module")
 def ray_running(offline):
     """Keep one Ray for a module's vector envs, which would each start and stop their own."""
-    from ray._private.parameter import RayParams
+    from ray._private.node import Node
+    from ray._raylet import persist_port
 
     from agentenv_gym.vector import ray_runtime
 
-    # Left to choose their ports, Ray's agents get only seconds to start: too few under emulation.
-    names = "dashboard_agent_listen", "metrics_agent", "metrics_export", "runtime_env_agent"
-    ports = {f"{name}_port": port for port, name in enumerate(names, start=9001)}
-    original = RayParams.__init__
+    # The raylet gives its agents 15 s to name their ports, too little in an emulated KVM host.
+    def start_raylet(node, *arguments, original=Node.start_raylet):
+        node._ray_params.runtime_env_agent_port = 9001
+        for unused in "dashboard_agent_listen_port", "metrics_agent_port", "metrics_export_port":
+            persist_port(node.get_session_dir_path(), node.node_id, unused, -1)
+        original(node, *arguments)
+
     with ExitStack() as stack:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(RayParams, "__init__", lambda self, **k: original(self, **k | ports))
+            patch.setattr(Node, "start_raylet", start_raylet)
             stack.enter_context(ray_runtime.running())
         yield
 

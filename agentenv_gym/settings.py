@@ -1,15 +1,17 @@
 """The one model of settings: keywords, then `AGENTENV_<NAME>` variables, then a TOML file."""
 
+import ipaddress
+import json
 import os
 import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import platformdirs
 from pydantic import Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from agentenv_gym.errors import InvalidArgument, suggest
 
@@ -17,15 +19,11 @@ MAX_TIMEOUT_SECONDS = 7 * 24 * 3600
 PREFIX = "AGENTENV_"
 
 _APPLICATION = "agentenv-gym"
-_RESERVED = {
-    "allowed_hosts",
-    "cache_limit_mib",
-    "image_map",
-    "memory_budget_mib",
-    "network",
-    "pause_after",
-    "suspend_after",
-}
+_RESERVED = {"memory_budget_mib", "pause_after", "suspend_after"}
+_HOST_NAME = re.compile(r"(\*\.)?((?!-)[a-z0-9_-]{1,63}\.)*(?![0-9]+$)[a-z0-9-]{1,63}")
+
+Network = Literal["none", "public", "allowlist"]
+Names = Annotated[tuple[str, ...], NoDecode]
 
 
 class Settings(BaseSettings):
@@ -38,7 +36,13 @@ class Settings(BaseSettings):
     vcpus: int = Field(default=1, ge=1, le=32)
     memory_mib: int = Field(default=512, ge=192, le=1 << 20)
     disk_mib: int = Field(default=10240, ge=16, le=1 << 22)
+    network: Network = "none"
+    grader_network: Network | None = None
+    allowed_hosts: Names = ()
+    host_variables: Names = ()
+    image_map: Annotated[dict[str, str], NoDecode] = Field(default_factory=dict)
     cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path(_APPLICATION))
+    cache_limit_mib: int = Field(default=20480, ge=16)
     store: str = Field(default_factory=lambda: f"{platformdirs.user_data_dir(_APPLICATION)}/store")
     step_timeout: float = Field(default=60.0, gt=0, le=MAX_TIMEOUT_SECONDS)
     max_steps: int = Field(default=50, ge=1)
@@ -68,12 +72,13 @@ class Settings(BaseSettings):
                 raise InvalidArgument(f"unknown setting {name!r}{place}.{hint}")
         beneath = {name: value for name, value in from_file.items() if name not in variables}
         try:
-            return cls(**(beneath | keywords))
+            loaded = cls(**(beneath | keywords))
         except ValidationError as error:
             problem = error.errors()[0]
             name, reason = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
             place = origin.get(name, "")
             raise InvalidArgument(f"setting {name}={problem['input']!r}{place}: {reason}") from None
+        return loaded._with_allow_list()
 
     def with_defaults(self, **defaults: object) -> Self:
         """Return a copy that takes these values wherever the user gave none."""
@@ -84,6 +89,41 @@ class Settings(BaseSettings):
     def has_shared_store(self) -> bool:
         """Whether other nodes can be counted on to see the store."""
         return self.store.startswith("s3://")
+
+    @property
+    def has_network_device(self) -> bool:
+        """A policy that has no network needs the device too, if a fork of it is to have one."""
+        return self.network != "none" or self.grader_network not in (None, "none")
+
+    def _with_allow_list(self) -> Self:
+        """Giving `allowed_hosts` alone asks for an allow-list. A list must not go unused."""
+        is_used = "allowlist" in (self.network, self.grader_network)
+        if is_used and not self.allowed_hosts:
+            raise InvalidArgument("the network 'allowlist' needs the setting allowed_hosts")
+        if is_used or not self.allowed_hosts:
+            return self
+        if "network" in self.model_fields_set:
+            raise InvalidArgument(
+                f"allowed_hosts would have no effect with network={self.network!r}"
+            )
+        return self.with_defaults(network="allowlist")
+
+    @field_validator("allowed_hosts", "host_variables", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        return json.loads(value) if value.startswith("[") else value.replace(",", " ").split()
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _names_or_ranges(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(_name_or_range, entries))
+
+    @field_validator("image_map", mode="before")
+    @classmethod
+    def _from_json(cls, value: object) -> object:
+        return json.loads(value) if isinstance(value, str) else value
 
     @field_validator("cache_dir", "firecracker", mode="before")
     @classmethod
@@ -108,6 +148,16 @@ class Settings(BaseSettings):
     def _blank_means_never(cls, value: str | None) -> str | None:
         # Neither TOML nor a variable can spell None.
         return (value or "").strip() or None
+
+
+def _name_or_range(entry: str) -> str:
+    name = entry.strip().lower().removesuffix(".")
+    if _HOST_NAME.fullmatch(name):
+        return name
+    try:
+        return str(ipaddress.IPv4Network(name, strict=False))
+    except ValueError:
+        raise ValueError(f"{entry!r} is not a host name, *.domain, IPv4 address or CIDR") from None
 
 
 def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from . import linux, mounts
+from . import linux, mounts, network
 from .users import User, find_user
 
 _CGROUP = "/sys/fs/cgroup/container"
@@ -31,7 +31,7 @@ class Container:
             self._denied = set(range(int(file.read()) + 1)) - _CAPABILITIES
         _set_limits()
         socket.sethostname(mounts.HOSTNAME)
-        linux.bring_up("lo")
+        network.configure()
         init = _start_init()
         self._mount_namespace = os.open(f"/proc/{init}/ns/mnt", os.O_RDONLY)
         self._root = os.open(f"/proc/{init}/root", os.O_RDONLY)

@@ -2,6 +2,7 @@
 
 import os
 
+from . import network
 from .linux import MS_BIND, MS_NODEV, MS_NOSUID, MS_RDONLY, bind_read_only, mount, pivot_root
 
 ROOT = "/run/root"
@@ -51,6 +52,9 @@ def become_container_root() -> None:
         file.write(f"{HOSTNAME}\n")
     with open("/etc/hosts", "w") as file:
         file.write(f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n")
+    if resolvers := network.resolv_conf():
+        with open("/etc/resolv.conf", "w") as file:
+            file.write(resolvers)
 
 
 def _mount_dev(dev: str) -> None:

@@ -12,7 +12,8 @@ from agentenv_gym.storage.cache import Cache
 
 _SYSTEM_PACKAGES = ("busybox-static", "linux-image-cloud-amd64", "python3", "python3-msgpack")
 _IMAGE_PACKAGES = ("bash", "coreutils", "curl", "git", "procps", "python3")
-_MODULES = ("virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "squashfs", "overlay")
+_DEVICES = ("virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport")
+_MODULES = (*_DEVICES, "squashfs", "erofs", "overlay")
 _INIT = """\
 /busybox mount -t squashfs -o ro /dev/vda /root
 /busybox mount --move /dev /root/dev

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn, Self, TypeVar
 
+from agentenv_gym import network
 from agentenv_gym.errors import (
     AgentEnvError,
     GuestError,
@@ -23,9 +24,11 @@ from agentenv_gym.guest import protocol as wire
 from agentenv_gym.sandbox.bundle import Bundle
 from agentenv_gym.sandbox.channel import Channel
 from agentenv_gym.sandbox.state import State
+from agentenv_gym.settings import Settings
 from agentenv_gym.storage import scratch
 from agentenv_gym.storage.cache import Cache
-from agentenv_gym.vmm.interface import Backend, Vmm
+from agentenv_gym.vmm import open_backend
+from agentenv_gym.vmm.interface import Vmm
 
 Reply = TypeVar("Reply", bound=wire.Message)
 
@@ -41,6 +44,7 @@ class Machine:
 
     def __init__(self, cache: Cache) -> None:
         self._folder = scratch.new_folder(cache.scratch_root, "vm")
+        self._link: network.Link | None = None
         self._owner = os.getpid()
         self._resources = ExitStack()
         self._resources.callback(scratch.remove, self._folder)
@@ -53,11 +57,10 @@ class Machine:
         self.vmm: Vmm
 
     @classmethod
-    def boot(
-        cls, backend: Backend, cache: Cache, blank: Bundle, kernel: Path, initramfs: Path
-    ) -> Self:
-        with cls._starting(cache, blank) as self:
-            self.vmm = backend.boot(self._folder, blank.manifest.shape, kernel, initramfs)
+    def boot(cls, settings: Settings, blank: Bundle, kernel: Path, initramfs: Path) -> Self:
+        backend, shape = open_backend(settings), blank.manifest.shape
+        with cls._starting(settings, blank) as self:
+            self.vmm = backend.boot(self._folder, shape, kernel, initramfs, self._link)
             self._resources.callback(self.vmm.close)
             try:
                 self._greet(_BOOT_SECONDS)
@@ -67,10 +70,11 @@ class Machine:
         return self
 
     @classmethod
-    def restore(cls, backend: Backend, cache: Cache, bundle: Bundle) -> Self:
+    def restore(cls, settings: Settings, bundle: Bundle) -> Self:
+        backend = open_backend(settings)
         bundle.manifest.check_compatible(backend.platform())
-        with cls._starting(cache, bundle) as self:
-            self.vmm = backend.restore(self._folder, bundle.manifest.shape)
+        with cls._starting(settings, bundle) as self:
+            self.vmm = backend.restore(self._folder, bundle.manifest.shape, self._link)
             self._resources.callback(self.vmm.close)
             self._is_paused = True
             try:
@@ -134,11 +138,14 @@ class Machine:
 
     @classmethod
     @contextmanager
-    def _starting(cls, cache: Cache, origin: Bundle) -> Iterator[Self]:
+    def _starting(cls, settings: Settings, origin: Bundle) -> Iterator[Self]:
+        cache = Cache(settings.cache_dir)
         with host_errors("start a VM"), ExitStack() as undo:
             self = cls(cache)
             undo.callback(self.close)
             self._state = State(cache, self._folder, origin, self._resources)
+            if origin.manifest.shape.has_network:
+                self._link = self._resources.enter_context(network.attach(settings))
             yield self
             undo.pop_all()
 
@@ -177,7 +184,8 @@ class Machine:
 
     def _host_fault(self) -> HostError | None:
         # The helper comes first, since a VMM dies of SIGBUS when its memory cannot be served.
-        return self._state.views.fault() or self.vmm.host_fault()
+        fault = self._state.views.fault() or self.vmm.host_fault()
+        return fault or (self._link.fault() if self._link else None)
 
     def _fail(self, cause: Exception) -> NoReturn:
         """Decide whose fault it is. It is the guest's unless the host has evidence otherwise."""

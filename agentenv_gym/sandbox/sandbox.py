@@ -19,7 +19,6 @@ from agentenv_gym.sandbox.template import booted_template
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage import scratch
 from agentenv_gym.storage.cache import Cache
-from agentenv_gym.vmm import open_backend
 
 _MAX_BACKLOG_BYTES = 64 << 20
 
@@ -177,7 +176,7 @@ class Sandbox:
         self._cache = Cache(settings.cache_dir)
         self._lock = threading.RLock()
         self._is_closed = False
-        self._machine = Machine.restore(open_backend(settings), self._cache, bundle)
+        self._machine = Machine.restore(settings, bundle)
 
     @contextmanager
     def _using(self) -> Iterator[Machine]:
@@ -185,7 +184,7 @@ class Sandbox:
         with self._lock:
             if self._suspended and not self._is_closed:
                 bundle, discard = self._suspended
-                self._machine = Machine.restore(open_backend(self._settings), self._cache, bundle)
+                self._machine = Machine.restore(self._settings, bundle)
                 self._suspended = None
                 discard()
             if self._is_closed:
@@ -211,7 +210,7 @@ class Sandbox:
     def _carry_on_from(self, bundle: Bundle) -> None:
         """Swap the VM for its own restore, whose next snapshot costs only what changes."""
         with suppress(HostError):
-            fresh = Machine.restore(open_backend(self._settings), self._cache, bundle)
+            fresh = Machine.restore(self._settings, bundle)
             old, self._machine = self._machine, fresh
             old.close()
             if self._is_closed:

@@ -27,14 +27,14 @@ _WARM_UP = b"ls -l / | cat | grep x | sed s/x/y/; git --version; python3 -c 'imp
 def booted_template(settings: Settings) -> Bundle:
     """Return the default image, booted. This is the only place where a kernel boots."""
     backend, cache = open_backend(settings), Cache(settings.cache_dir)
-    shape = Shape(settings.vcpus, settings.memory_mib)
+    shape = Shape(settings.vcpus, settings.memory_mib, settings.has_network_device)
 
     def build(folder: Path) -> None:
         guest = build_guest(cache)
         with progress.working(f"Booting a {shape.memory_mib} MiB guest, once"):
             with cache.temporary_folder() as empty:
                 blank = _blank(empty, guest, shape, settings.disk_mib, backend.platform())
-                machine = Machine.boot(backend, cache, blank, guest.kernel, guest.initramfs)
+                machine = Machine.boot(settings, blank, guest.kernel, guest.initramfs)
             with closing(machine):
                 _warm_up(machine, guest)
                 machine.save(folder)
@@ -50,8 +50,7 @@ def derived_template(
     parent = booted_template(settings)
 
     def build(folder: Path) -> None:
-        backend, cache = open_backend(settings), Cache(settings.cache_dir)
-        with closing(Machine.restore(backend, cache, parent)) as machine:
+        with closing(Machine.restore(settings, parent)) as machine:
             prepare(machine)
             machine.save(folder)
 

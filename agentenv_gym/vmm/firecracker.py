@@ -12,6 +12,7 @@ from pathlib import Path
 from agentenv_gym.errors import HostError, SetupError
 from agentenv_gym.guest.protocol import VSOCK_PORT
 from agentenv_gym.host import cpu, sockets
+from agentenv_gym.network import Link
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage import sparse
 from agentenv_gym.storage.sparse import Piece
@@ -51,7 +52,9 @@ class Firecracker:
             "host_kernel": os.uname().release,
         }
 
-    def boot(self, folder: Path, shape: Shape, kernel: Path, initramfs: Path) -> Vmm:
+    def boot(
+        self, folder: Path, shape: Shape, kernel: Path, initramfs: Path, link: Link | None
+    ) -> Vmm:
         vmm = _FirecrackerProcess(folder)
         with vmm.starting():
             vmm.launch(self._program)
@@ -67,7 +70,7 @@ class Firecracker:
             vmm.request("PUT", "/actions", action_type="InstanceStart")
         return vmm
 
-    def restore(self, folder: Path, shape: Shape) -> Vmm:
+    def restore(self, folder: Path, shape: Shape, link: Link | None) -> Vmm:
         vmm = _FirecrackerProcess(folder)
         with vmm.starting():
             vmm.launch(self._program)

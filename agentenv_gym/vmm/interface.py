@@ -12,6 +12,7 @@ from typing import Protocol
 
 from agentenv_gym.errors import HostError
 from agentenv_gym.host import children
+from agentenv_gym.network import Link
 from agentenv_gym.storage.sparse import Piece
 
 DRIVES = {"tools": "read-only", "image": "read-only", "disk": "writable"}
@@ -31,6 +32,7 @@ CONTROL_TIMEOUT_SECONDS = 300.0
 class Shape:
     vcpus: int
     memory_mib: int
+    has_network: bool = False
 
     @property
     def memory_bytes(self) -> int:
@@ -127,10 +129,12 @@ class Backend(Protocol):
     def platform(self) -> dict[str, str]:
         """Return all that must be the same for a snapshot to be restored."""
 
-    def boot(self, folder: Path, shape: Shape, kernel: Path, initramfs: Path) -> Vmm:
+    def boot(
+        self, folder: Path, shape: Shape, kernel: Path, initramfs: Path, link: Link | None
+    ) -> Vmm:
         """Start a VM whose memory is all zeros."""
 
-    def restore(self, folder: Path, shape: Shape) -> Vmm:
+    def restore(self, folder: Path, shape: Shape, link: Link | None) -> Vmm:
         """Bring a saved VM back, paused."""
 
 

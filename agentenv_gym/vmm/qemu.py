@@ -13,6 +13,7 @@ from pathlib import Path
 
 from agentenv_gym.errors import HostError, SetupError
 from agentenv_gym.host import cpu, programs
+from agentenv_gym.network import Link
 from agentenv_gym.storage.sparse import Piece
 from agentenv_gym.vmm.interface import (
     DEVICES,
@@ -56,7 +57,9 @@ class Qemu:
         # The guest counts time with the host's own time-stamp counter, hence the host's CPU.
         return {"backend": "qemu", "vmm": self._version, "cpu": cpu.model(), "guest_cpu": _CPU}
 
-    def boot(self, folder: Path, shape: Shape, kernel: Path, initramfs: Path) -> Vmm:
+    def boot(
+        self, folder: Path, shape: Shape, kernel: Path, initramfs: Path, link: Link | None
+    ) -> Vmm:
         # Under emulation the kernel's own calibration of the counter can hang.
         arguments = f"{self.kernel_arguments} tsc_early_khz={cpu.tsc_khz()}"
         options = ["-kernel", str(kernel), "-initrd", str(initramfs), "-append", arguments]
@@ -66,7 +69,7 @@ class Qemu:
             vmm.resume()
         return vmm
 
-    def restore(self, folder: Path, shape: Shape) -> Vmm:
+    def restore(self, folder: Path, shape: Shape, link: Link | None) -> Vmm:
         vmm = _QemuProcess(folder, shape)
         sender, receiver = socket.socketpair()
         with sender, receiver, vmm.starting():

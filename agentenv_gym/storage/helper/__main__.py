@@ -38,7 +38,9 @@ def main(home: Path) -> None:
     server = threading.Thread(target=lambda: _accept(home, files), daemon=True)
     files = FileSystem(on_mounted=server.start)
     mount = str(home / MOUNT)
-    mfusepy.FUSE(files, mount, raw_fi=True, foreground=True, fsname="agentenv")
+    # Root's VMMs run as other users. They get their own files alone, since `home` is private.
+    options = {"allow_other": True} if os.geteuid() == 0 else {}
+    mfusepy.FUSE(files, mount, raw_fi=True, foreground=True, fsname="agentenv", **options)
 
 
 def _accept(home: Path, files: FileSystem) -> NoReturn:

@@ -52,7 +52,7 @@ class FileSystem:
         owner = {"st_uid": os.getuid(), "st_gid": os.getgid(), "st_nlink": 1}
         if path == "/":
             return owner | {"st_mode": stat.S_IFDIR | 0o700}
-        return owner | {"st_mode": stat.S_IFREG | 0o600, "st_size": self._find(path).device.size}
+        return owner | {"st_mode": stat.S_IFREG | 0o666, "st_size": self._find(path).device.size}
 
     def readdir(self, path: str, info: Any) -> list[str]:
         return [".", "..", *(name[1:] for name in list(self._files))]

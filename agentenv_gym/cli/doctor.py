@@ -7,14 +7,14 @@ import platform
 import shutil
 import subprocess
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Literal
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
+from agentenv_gym.cli.findings import Finding, Status
 from agentenv_gym.cli.options import AsJson, Config
 from agentenv_gym.errors import SetupError
 from agentenv_gym.host import cpu, programs
@@ -23,23 +23,10 @@ from agentenv_gym.settings import Settings
 from agentenv_gym.storage.helper.client import fuse_problem
 from agentenv_gym.vmm import backend_name, firecracker_release, qemu
 
-Status = Literal["ok", "warn", "fail"]
-
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 _NO_VM = "No VM can start."
 _NO_GUEST = "The guest cannot be built."
 _ROOM_TO_BUILD_BYTES = 2 << 30
-
-
-@dataclass(frozen=True)
-class Finding:
-    """What this host has, what that costs, and the command that mends it."""
-
-    name: str
-    status: Status
-    found: str
-    cost: str = ""
-    fix: str = ""
 
 
 def doctor(as_json: AsJson = False, config: Config = None) -> None:

@@ -4,18 +4,19 @@ BIN := .venv/bin
 PYTEST := scripts/offline $(BIN)/python -m pytest
 OLDEST_GYMNASIUM := .venv/gymnasium-1.2.2
 MINIO := .venv/minio/bin/minio
+DEBIAN := .venv/debian.tar
 
-.PHONY: demo test test-firecracker lint lock install
+.PHONY: demo test test-firecracker lint lock install test-tools
 
 demo: install
 	$(BIN)/agentenv-gym demo
 
-test: lint $(OLDEST_GYMNASIUM) $(MINIO)
+test: lint test-tools $(OLDEST_GYMNASIUM)
 	AGENTENV_BACKEND=$(BACKEND) $(BIN)/agentenv-gym setup
 	AGENTENV_BACKEND=$(BACKEND) PYTHONPATH=$(abspath $(OLDEST_GYMNASIUM)) $(PYTEST) -m gymnasium
 	AGENTENV_BACKEND=$(BACKEND) $(PYTEST)
 
-test-firecracker: install $(MINIO)
+test-firecracker: test-tools
 	$(BIN)/python -m tests.kvm_host $(PYTEST) -m conformance $(ARGS)
 
 lint: install
@@ -32,6 +33,9 @@ install:
 	@scripts/install-system-packages
 	@$(MAKE) --no-print-directory --silent .venv/installed
 
+test-tools: install $(MINIO) $(DEBIAN)
+	@scripts/install-system-packages test
+
 .venv/installed: pyproject.toml requirements.lock
 	@echo "Installing Python packages into .venv"
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'
@@ -45,3 +49,7 @@ $(OLDEST_GYMNASIUM): | install
 
 $(MINIO): | install
 	$(BIN)/python scripts/install-minio.py .venv/minio
+
+$(DEBIAN): | install
+	mmdebstrap --quiet --variant=essential --format=tar --skip=output/dev trixie $@.partial
+	mv $@.partial $@

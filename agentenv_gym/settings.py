@@ -16,6 +16,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from agentenv_gym.errors import InvalidArgument, suggest
 
 MAX_TIMEOUT_SECONDS = 7 * 24 * 3600
+MIN_MEMORY_MIB, MIN_DISK_MIB = 192, 16
 PREFIX = "AGENTENV_"
 
 _APPLICATION = "agentenv-gym"
@@ -34,8 +35,8 @@ class Settings(BaseSettings):
     backend: Literal["auto", "firecracker", "qemu"] = "auto"
     firecracker: Path | None = None
     vcpus: int = Field(default=1, ge=1, le=32)
-    memory_mib: int = Field(default=512, ge=192, le=1 << 20)
-    disk_mib: int = Field(default=10240, ge=16, le=1 << 22)
+    memory_mib: int = Field(default=512, ge=MIN_MEMORY_MIB, le=1 << 20)
+    disk_mib: int = Field(default=10240, ge=MIN_DISK_MIB, le=1 << 22)
     network: Network = "none"
     grader_network: Network | None = None
     allowed_hosts: Names = ()
@@ -84,6 +85,9 @@ class Settings(BaseSettings):
         """Return a copy that takes these values wherever the user gave none."""
         unset = defaults.keys() - self.model_fields_set
         return self.model_copy(update={k: defaults[k] for k in unset if defaults[k] is not None})
+
+    def for_grader(self) -> Self:
+        return self.model_copy(update={"network": self.grader_network or self.network})
 
     @property
     def has_shared_store(self) -> bool:

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from agentenv_gym import Sandbox
-from agentenv_gym.images.build import guest_inputs
+from agentenv_gym.images.build import build_guest
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.cache import Cache
 from agentenv_gym.vmm import backend_name
@@ -158,7 +158,7 @@ def roomy():
 def new_cache(roomy):
     """A cache that has the built guest, but no template."""
     cache = Cache(Settings.load().cache_dir)
-    for kind, inputs in guest_inputs().items():
-        entry = cache.entry(kind, inputs)
-        shutil.copytree(entry, roomy / "cache" / kind / entry.name, copy_function=os.link)
+    for entry in build_guest(cache):
+        copy = roomy / "cache" / entry.relative_to(cache.root)
+        shutil.copytree(entry, copy, copy_function=os.link)
     return roomy / "cache"

@@ -20,7 +20,7 @@ from agentenv_gym.vmm import firecracker_release
 
 PACKAGES = ["busybox-static", "linux-image-amd64"]
 MODULES = ["virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "crc32c_generic", "ext4", "overlay"]
-MODULES += ["kvm_amd", "fuse"]
+MODULES += ["kvm_amd", "fuse", "tun", "veth", "nft_chain_nat", "nft_masq", "nft_reject_ipv4"]
 EXIT_MARK = "kvm_host exit code: "
 CACHE = "/run/disk/cache"
 VARIABLES = {
@@ -45,6 +45,8 @@ mkdir /disk/upper /disk/work /disk/cache
 mount -t overlay -o lowerdir=/host,upperdir=/disk/upper,workdir=/disk/work root /new
 mount -t proc proc /new/proc
 mount -t sysfs sysfs /new/sys
+mount -t cgroup2 cgroup2 /new/sys/fs/cgroup
+echo +cpu +memory +pids >/new/sys/fs/cgroup/cgroup.subtree_control
 mount -t devtmpfs devtmpfs /new/dev
 mkdir -p /new/dev/shm /new/run/disk
 mount -t tmpfs shm /new/dev/shm
@@ -66,11 +68,11 @@ def main(command):
     firecracker = firecracker_release.require(settings)
     print(f"Firecracker {firecracker_release.version(firecracker)}, in an emulated KVM host")
     variables = VARIABLES | {"AGENTENV_FIRECRACKER": firecracker, "PATH": os.environ["PATH"]}
-    built = [str(path.parent.relative_to(cache.root)) for path in (guest.tools, guest.image)]
+    built = [str(folder.relative_to(cache.root)) for folder in guest]
     steps = [
         ["export", *(f"{name}={value}" for name, value in variables.items())],
         ["cd", str(cache.root)],
-        ["cp", "-r", "--parents", *built, CACHE],
+        ["cp", "-a", "--parents", *built, CACHE],
         ["cd", os.getcwd()],
         command,
     ]

@@ -3,14 +3,13 @@
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import urllib.request
 from contextlib import suppress
 
 import pytest
 
-from tests.support import ROOT, eventually
+from tests.support import ROOT, eventually, free_port
 
 
 class S3Server:
@@ -19,8 +18,7 @@ class S3Server:
         self._program = shutil.which("minio", path=f"{ROOT}/.venv/minio/bin:{os.environ['PATH']}")
         if not self._program:
             pytest.fail("MinIO is missing: `make test` installs it")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._address = f"127.0.0.1:{probe.getsockname()[1]}"
+        self._address = f"127.0.0.1:{free_port()}"
         self.variables = {
             "AWS_ENDPOINT_URL": f"http://{self._address}",
             "AWS_ACCESS_KEY_ID": "tests",

@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -40,13 +41,18 @@ def vmm_pid(sandbox):
 def layers(snapshot):
     """Return the size of each layer and file that a snapshot names."""
     with snapshot._opened() as bundle:
-        return {x: (bundle.folder / x).stat().st_size for x in bundle.manifest.digests()}
+        return {path.stem: path.stat().st_size for path in bundle.folder.glob("?" * 64 + "*")}
 
 
 def flip_a_bit(path, at=0.5):
     with open(path, "r+b") as file:
         offset = int(file.seek(0, os.SEEK_END) * at)
         os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def is_running(pid):

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from agentenv_gym.cli import snapshots
+from agentenv_gym.cli import images, snapshots
 from agentenv_gym.cli.demo import demo
 from agentenv_gym.cli.doctor import doctor
 from agentenv_gym.cli.setup import setup
@@ -21,6 +21,7 @@ def main() -> None:
     )
     for command in demo, setup, doctor, shell:
         app.command()(command)
+    app.add_typer(images.app, name="images")
     app.add_typer(snapshots.app, name="snapshots")
     try:
         app()

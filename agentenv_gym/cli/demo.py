@@ -13,7 +13,7 @@ from rich.table import Table
 from agentenv_gym.cli.options import AsJson, Config
 from agentenv_gym.cli.setup import lacks_firecracker
 from agentenv_gym.errors import HostError
-from agentenv_gym.sandbox.template import booted_template
+from agentenv_gym.sandbox.template import started_template
 from agentenv_gym.settings import Settings
 from agentenv_gym.tasks import load_tasks
 from agentenv_gym.vector import AgentVectorEnv, make_shell_envs
@@ -43,7 +43,7 @@ def demo(as_json: AsJson = False, config: Config = None) -> None:
     settings = Settings.load(config)
     if lacks_firecracker(settings):
         firecracker_release.install(settings)
-    booted_template(settings)
+    started_template(settings).record()
     report = _Report(backend_name(settings))
     console = Console(quiet=as_json, highlight=False, markup=False)
     tasks = {task.id: task for task in load_tasks("shell-basics")}

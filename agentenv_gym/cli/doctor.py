@@ -26,6 +26,11 @@ from agentenv_gym.vmm import backend_name, firecracker_release, qemu
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 _NO_VM = "No VM can start."
 _NO_GUEST = "The guest cannot be built."
+_OPTIONAL = {
+    "skopeo": "Only the default image can be used.",
+    "buildah": "Dockerfiles cannot be built.",
+    "slirp4netns": "VMs cannot be given a network.",
+}
 _ROOM_TO_BUILD_BYTES = 2 << 30
 
 
@@ -35,7 +40,7 @@ def doctor(as_json: AsJson = False, config: Config = None) -> None:
     backend = backend_name(settings)
     findings = [_system(), _kvm(settings)]
     findings += [_firecracker(settings)] if backend == "firecracker" else [_qemu(), _ptrace()]
-    findings += [_fuse(), *_build_tools(), _cache(settings.cache_dir)]
+    findings += [_fuse(), *_build_tools(), *_optional_tools(), _cache(settings.cache_dir)]
     if as_json:
         print(json.dumps({"backend": backend, "findings": [asdict(x) for x in findings]}, indent=2))
     else:
@@ -108,13 +113,13 @@ def _fuse() -> Finding:
     problem = fuse_problem()
     if not problem:
         return Finding("FUSE", "ok", "usable")
-    cost = "Each snapshot is written out whole to restore it: slower, and still right."
+    cost = "Layers are downloaded and written out whole before a VM starts: slower, but right."
     fix = programs.install("fuse3") if "installed" in problem else "sudo modprobe fuse"
     return Finding("FUSE", "warn", problem, cost, fix)
 
 
 def _build_tools() -> Iterator[Finding]:
-    names = [name for name in programs.PACKAGES if name != qemu.PROGRAM]
+    names = [name for name in programs.PACKAGES if name not in (qemu.PROGRAM, *_OPTIONAL)]
     needed = [name for name in names if os.geteuid() or name != "newuidmap"]
     missing = {name: programs.PACKAGES[name] for name in needed if not programs.locate(name)}
     if not debian.KEYRING.exists():
@@ -126,6 +131,14 @@ def _build_tools() -> Iterator[Finding]:
         yield Finding("build tools", "ok", ", ".join(needed))
     if os.geteuid() and not missing:
         yield _user_namespaces()
+
+
+def _optional_tools() -> Iterator[Finding]:
+    for name, cost in _OPTIONAL.items():
+        if path := programs.locate(name):
+            yield Finding(name, "ok", path)
+        else:
+            yield Finding(name, "warn", "missing", cost, programs.install(programs.PACKAGES[name]))
 
 
 def _user_namespaces() -> Finding:

@@ -6,8 +6,10 @@ import typer
 
 from agentenv_gym.cli.options import Config
 from agentenv_gym.host import cpu
-from agentenv_gym.sandbox.template import booted_template
+from agentenv_gym.images.build import build_guest
+from agentenv_gym.sandbox.template import started_template
 from agentenv_gym.settings import Settings
+from agentenv_gym.storage.cache import Cache
 from agentenv_gym.vmm import backend_name
 from agentenv_gym.vmm import firecracker_release as release
 
@@ -33,7 +35,8 @@ def setup(
         print(f"Installed Firecracker {release.version(installed)} as {installed}.")
         if (winner := release.locate(settings)) != installed:
             print(f"{winner} takes precedence over it.")
-    booted_template(settings)
+    build_guest(Cache.of(settings))
+    started_template(settings).record()
     print(f"Ready: the back end is {backend_name(settings)}, and the cache {settings.cache_dir}.")
 
 

@@ -5,18 +5,16 @@ from datetime import datetime
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
 from agentenv_gym.cli.options import AsJson, Config
+from agentenv_gym.cli.tables import print_table
 from agentenv_gym.errors import HostError, IncompatibleSnapshot, InvalidArgument
 from agentenv_gym.host import progress
-from agentenv_gym.sandbox import Snapshot
-from agentenv_gym.sandbox.repository import TEMPLATES, Repository
+from agentenv_gym.sandbox import Snapshot, collection
+from agentenv_gym.sandbox.bundle import TEMPLATES
 from agentenv_gym.sandbox.snapshot import manifests
 from agentenv_gym.settings import Settings
-from agentenv_gym.storage import scratch
-from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage.repository import Repository
 
 app = typer.Typer(
     help="List and remove snapshots, and give their space back.", no_args_is_help=True
@@ -43,13 +41,8 @@ def list_snapshots(labels: Labels = None, as_json: AsJson = False, config: Confi
     ]
     if as_json:
         print(json.dumps(rows, indent=2))
-    elif rows:
-        table = Table(*rows[0], box=None)
-        for row in rows:
-            table.add_row(*map(_cell, row.values()))
-        Console(markup=False, width=10_000).print(table)
     else:
-        print("There are no snapshots.")
+        print_table(rows, "There are no snapshots.")
 
 
 @app.command()
@@ -85,8 +78,7 @@ def gc(
     with progress.working("Collecting"):
         for each in list(repository.store.list(TEMPLATES)) if templates else []:
             repository.store.delete(each.key)
-        scratch.sweep(Cache(settings.cache_dir).scratch_root)
-        store, cache = repository.collect_store(), repository.collect_cache()
+        cache, store = collection.collect_cache(repository), collection.collect_store(repository)
     if as_json:
         print(json.dumps({"store_bytes": store, "cache_bytes": cache}))
     else:
@@ -108,9 +100,3 @@ def _parse(labels: list[str] | None) -> dict[str, str]:
         if "=" not in label:
             raise InvalidArgument(f"--label must be NAME=VALUE, not {label!r}")
     return dict(label.split("=", 1) for label in labels or [])
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, dict):
-        return " ".join(f"{name}={text}" for name, text in value.items())
-    return ("yes" if value else "no") if isinstance(value, bool) else str(value)

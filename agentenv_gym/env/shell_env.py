@@ -26,7 +26,7 @@ from agentenv_gym.sandbox.bundle import Bundle
 from agentenv_gym.sandbox.result import MAX_MARKER_LENGTH
 from agentenv_gym.sandbox.snapshot import checked_labels
 from agentenv_gym.settings import Settings
-from agentenv_gym.tasks import Grade, Task, grading, load_tasks
+from agentenv_gym.tasks import Grade, Task, grading, load_tasks, variables
 from agentenv_gym.tasks.suites import TaskSource
 from agentenv_gym.tasks.templates import Templates
 
@@ -69,9 +69,10 @@ class ShellEnv(gym.Env[str, str]):
         self._settings = Settings.load(**settings)
         self._tasks = {task.id: task for task in load_tasks(tasks)}
         self._reward_fn = reward_fn
-        if reward_fn is None:
-            for task in self._tasks.values():
-                grading.check_gradable(task)
+        for task in self._tasks.values():
+            variables.expand(task, "environment", task._config.environment.env, self._settings)
+            if reward_fn is None:
+                grading.check_gradable(task, self._settings)
         lengths = [len(task.instruction) for task in self._tasks.values()]
         lengths += [self._settings.max_output_bytes + MAX_MARKER_LENGTH, _MIN_OBSERVATION_LENGTH]
         self.observation_space = AnyText(max(lengths))
@@ -155,7 +156,7 @@ class ShellEnv(gym.Env[str, str]):
         if self._reward_fn:
             self._last_grade = grading.grade_with(self._reward_fn, sandbox, task)
         else:
-            self._last_grade = grading.grade_separately(sandbox, task, self._templates)
+            self._last_grade = grading.grade(sandbox, task, self._templates)
         return self._last_grade
 
     def snapshot(self, labels: Mapping[str, str] | None = None) -> Snapshot:
@@ -250,7 +251,7 @@ class ShellEnv(gym.Env[str, str]):
     def _resume(self, bundle: Bundle) -> tuple[str, dict[str, Any]]:
         progress = Progress.saved_in(bundle.attachment)
         self._task(progress.info.task_id)
-        return self._begin(Sandbox._from_bundle(bundle, self._settings), progress)
+        return self._begin(Sandbox._from(bundle, self._settings), progress)
 
     def _begin(self, sandbox: Sandbox, progress: Progress) -> tuple[str, dict[str, Any]]:
         if self._sandbox:

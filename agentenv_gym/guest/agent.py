@@ -6,14 +6,22 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
-from . import files, linux, mounts, processes
+from . import activity, cgroup, files, linux, mounts, processes
 from . import protocol as wire
 from .container import Container
 from .link import Link
 from .output import Capture, Pump
 from .shell import Shell
+
+_WARM_CACHE_BYTES = 32 << 20
+_SETTLED_SECONDS = 0.5
+_BUSY_SHARE = 0.05
+# A start-up script may sleep between its steps. A service may do so for ever.
+_SLEEPY_START_SECONDS = 15.0
 
 
 def main() -> NoReturn:
@@ -33,6 +41,7 @@ class Agent:
         self._container = container
         self._pump = pump
         self._shell = Shell(container, pump)
+        self._inherited_cache = 0
 
     def answer(self, request: wire.Message) -> wire.Message:
         try:
@@ -50,13 +59,21 @@ class Agent:
                 return self._run_process(request)
             case wire.Wake(time_ns, entropy):
                 time.clock_settime_ns(time.CLOCK_REALTIME, time_ns)
-                linux.reseed(entropy)
-            case wire.Configure(workdir, env):
-                self._container.workdir = workdir
-                self._container.env.update(env)
-                with self._container.files():
-                    os.makedirs(workdir, exist_ok=True)
+                if entropy:
+                    linux.reseed(entropy)
+            case wire.Launch():
+                return self._launch(request)
+            case wire.Rest(longest_sleep):
+                return self._rest(longest_sleep)
+            case wire.Mount():
+                self._container.start()
+            case wire.Seclude(folders):
+                self._container.seclude(folders.split(":"))
+            case wire.Configure(workdir, env, user):
+                self._container.configure(workdir, env, user)
                 self._shell.restart()
+                # Up to here, the page cache is in a template, and all of its VMs share it.
+                self._inherited_cache = cgroup.cold_cache_bytes()
             case _:
                 with self._container.files():
                     return self._handle_file(request)
@@ -81,27 +98,55 @@ class Agent:
 
     def _run_process(self, request: wire.RunProcess) -> wire.Output:
         capture = Capture(request.output_limit)
-        pipe, writer = os.pipe()
-        os.set_blocking(pipe, False)
-        self._pump.route(pipe, capture)
-        with open(writer, "wb", buffering=0):
-            # Any user may then reopen it as /dev/stdout.
-            os.fchmod(writer, 0o622)
+        with self._capturing(capture) as output:
             process = self._container.spawn(
                 [self._container.find_shell(), "-c", request.script],
                 cwd=self._container.absolute(request.cwd),
-                output=writer,
+                output=output,
                 env=request.env,
                 user=request.user,
             )
-            with open(os.pidfd_open(process.pid), "rb", buffering=0) as exited:
-                has_ended = self._pump.wait([exited.fileno()], time.monotonic() + request.timeout)
-            self._pump.flush()
-            # Jobs that it left running may go on writing, to no one.
-            self._pump.route(pipe, Capture(0))
+            has_ended = self._wait(process, request.timeout)
         if has_ended:
             return capture.take(processes.exit_code(process))
         processes.kill_tree(process.pid)
         processes.send(-process.pid, signal.SIGKILL)
         process.wait()
         return capture.take(None)
+
+    def _launch(self, request: wire.Launch) -> wire.Output:
+        capture, started = Capture(request.output_limit), time.monotonic()
+        with self._capturing(capture) as output:
+            argv = request.command.split(b"\0")[:-1]
+            process = self._container.spawn(argv, cwd=self._container.workdir, output=output)
+            while (elapsed := time.monotonic() - started) < request.timeout:
+                before = cgroup.cpu_seconds()
+                self._pump.wait([], time.monotonic() + _SETTLED_SECONDS)
+                is_busy = cgroup.cpu_seconds() - before > _BUSY_SHARE * _SETTLED_SECONDS
+                if not (is_busy or activity.is_working(_SLEEPY_START_SECONDS - elapsed)):
+                    break
+        return capture.take(None if process.poll() is None else processes.exit_code(process))
+
+    def _rest(self, longest_sleep: float) -> wire.Activity:
+        if activity.is_working(longest_sleep):
+            return wire.Activity(is_working=True)
+        if (cold := cgroup.cold_cache_bytes() - self._inherited_cache) > _WARM_CACHE_BYTES:
+            cgroup.drop_cache(cold)
+        return wire.Activity(is_working=False)
+
+    @contextmanager
+    def _capturing(self, capture: Capture) -> Iterator[int]:
+        """Yield a pipe. Jobs that outlast the block may go on writing to it, for no one."""
+        pipe, writer = os.pipe()
+        os.set_blocking(pipe, False)
+        self._pump.route(pipe, capture)
+        with open(writer, "wb", buffering=0):
+            # Any user may then reopen it as /dev/stdout.
+            os.fchmod(writer, 0o622)
+            yield writer
+            self._pump.flush()
+            self._pump.route(pipe, Capture(0))
+
+    def _wait(self, process: subprocess.Popen[bytes], seconds: float) -> bool:
+        with open(os.pidfd_open(process.pid), "rb", buffering=0) as exited:
+            return bool(self._pump.wait([exited.fileno()], time.monotonic() + seconds))

@@ -17,15 +17,24 @@ CLONE_NEWNS = 0x0002_0000
 CLONE_NEWPID = 0x2000_0000
 
 SYS_READ = 0
+SYS_NANOSLEEP = 35
 SYS_WAIT4 = 61
+SYS_CLOCK_NANOSLEEP = 230
 
 _MNT_DETACH = 2
 _SYS_PIVOT_ROOT = 155
+_PR_SET_KEEPCAPS = 8
 _PR_CAPBSET_DROP = 24
+_PR_CAP_AMBIENT, _RAISE = 47, 2
+_CAPABILITY_VERSION = 0x2008_0522
 _RNDADDENTROPY = 0x4008_5203
 _RNDRESEEDCRNG = 0x5207
+_SIOCADDRT = 0x890B
 _SIOCSIFFLAGS = 0x8914
+_SIOCSIFADDR = 0x8916
+_SIOCSIFNETMASK = 0x891C
 _IFF_UP = 0x1
+_RTF_UP_GATEWAY = 0x3
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -61,6 +70,16 @@ def drop_capability(number: int) -> None:
     _check(_libc.prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(number), 0, 0, 0), "prctl")
 
 
+def become_user_with(uid: int, capability: int) -> None:
+    """Change user, and keep one capability for the programs that are executed from now on."""
+    _check(_libc.prctl(_PR_SET_KEEPCAPS, ctypes.c_ulong(1), 0, 0, 0), "prctl")
+    os.setuid(uid)
+    high, low = divmod(1 << capability, 1 << 32)
+    sets = struct.pack("6I", low, low, low, high, high, high)
+    _check(_libc.capset(struct.pack("Ii", _CAPABILITY_VERSION, 0), sets), "capset")
+    _check(_libc.prctl(_PR_CAP_AMBIENT, *map(ctypes.c_ulong, (_RAISE, capability, 0, 0))), "prctl")
+
+
 def reseed(entropy: bytes) -> None:
     """Mix `entropy` in, and make the very next random bytes depend on it."""
     with open("/dev/urandom", "wb", buffering=0) as device:
@@ -70,8 +89,19 @@ def reseed(entropy: bytes) -> None:
 
 
 def bring_up(interface: str) -> None:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", interface.encode(), _IFF_UP))
+    _configure_network(_SIOCSIFFLAGS, struct.pack("16sH22x", interface.encode(), _IFF_UP))
+
+
+def set_address(interface: str, address: str, prefix: int) -> None:
+    mask = socket.inet_ntoa((-1 << 32 - prefix).to_bytes(5, signed=True)[1:])
+    for request, value in (_SIOCSIFADDR, address), (_SIOCSIFNETMASK, mask):
+        _configure_network(request, struct.pack("16s24s", interface.encode(), _sockaddr(value)))
+
+
+def set_gateway(address: str) -> None:
+    anywhere = _sockaddr("0.0.0.0")
+    route = struct.pack("8x16s16s16sH62x", anywhere, _sockaddr(address), anywhere, _RTF_UP_GATEWAY)
+    _configure_network(_SIOCADDRT, route)
 
 
 def unread_bytes(pipe: int) -> int:
@@ -82,6 +112,15 @@ def write_value(path: str, value: object) -> None:
     """Write to a control file in /proc or /sys."""
     with open(path, "w") as file:
         file.write(str(value))
+
+
+def _configure_network(request: int, argument: bytes) -> None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        fcntl.ioctl(handle, request, argument)
+
+
+def _sockaddr(address: str) -> bytes:
+    return struct.pack("H2x4s", socket.AF_INET, socket.inet_aton(address))
 
 
 def _check(result: int, what: str) -> None:

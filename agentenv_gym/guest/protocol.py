@@ -15,6 +15,7 @@ import msgpack
 VERSION = 1
 VSOCK_PORT = 52
 MAX_FRAME_BYTES = 8 << 20
+GATEWAY, GUEST_ADDRESS, LINK_PREFIX = "169.254.100.1", "169.254.100.2", 30
 
 _LENGTH = struct.Struct(">I")
 
@@ -30,18 +31,47 @@ class Message:
 
 @dataclass(frozen=True)
 class Wake(Message):
-    """Set the clock and reseed the kernel's random generator."""
+    """Set the clock and, if there is `entropy`, reseed the kernel's random generator."""
 
     time_ns: int
     entropy: bytes
 
 
 @dataclass(frozen=True)
-class Configure(Message):
-    """Set the folder and add to the variables that processes start with; start a new shell."""
+class Mount(Message):
+    """Start the container, now that the image is on its drive."""
 
-    workdir: str
-    env: dict[str, str]
+
+@dataclass(frozen=True)
+class Configure(Message):
+    """Change what processes start with, and start a new shell. What is empty stays as it was."""
+
+    workdir: str = ""
+    env: dict[str, str] = dataclasses.field(default_factory=dict)
+    user: str = ""
+
+
+@dataclass(frozen=True)
+class Launch(Message):
+    """Start a service, and reply when it has exited or settled. Each argument ends with a NUL."""
+
+    command: bytes
+    timeout: float
+    output_limit: int
+
+
+@dataclass(frozen=True)
+class Seclude(Message):
+    """Give later requests new folders, separated by colons, that running processes cannot reach."""
+
+    folders: str
+
+
+@dataclass(frozen=True)
+class Rest(Message):
+    """Say whether anything is at work. If nothing is, free the cold part of the page cache."""
+
+    longest_sleep: float
 
 
 @dataclass(frozen=True)
@@ -104,6 +134,11 @@ class ListTree(Message):
 @dataclass(frozen=True)
 class Done(Message):
     pass
+
+
+@dataclass(frozen=True)
+class Activity(Message):
+    is_working: bool
 
 
 @dataclass(frozen=True)

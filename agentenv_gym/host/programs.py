@@ -3,22 +3,29 @@
 import collections
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO
 
 from agentenv_gym.errors import SetupError
 
 PACKAGES = {
+    "buildah": "buildah",
     "mke2fs": "e2fsprogs",
     "mksquashfs": "squashfs-tools",
     "mmdebstrap": "mmdebstrap",
+    "mount": "mount",
     "newuidmap": "uidmap",
+    "nsenter": "util-linux",
     "qemu-system-x86_64": "qemu-system-x86",
     "setpriv": "util-linux",
-    "sqfstar": "squashfs-tools",
+    "skopeo": "skopeo",
+    "slirp4netns": "slirp4netns",
+    "unshare": "util-linux",
 }
+
+_TIMED_OUT = (124, -signal.SIGKILL)
 
 
 def locate(name: str) -> str | None:
@@ -43,15 +50,17 @@ def run(
     argv: Sequence[str | Path],
     purpose: str,
     *,
-    stdin: IO[bytes] | None = None,
+    timeout: float | None = None,
     on_line: Callable[[str], None] | None = None,
 ) -> str:
     """Run a program to its end and return its last lines, which also explain a failure."""
     last_lines: collections.deque[str] = collections.deque(maxlen=15)
+    name = Path(argv[0]).name
+    limit = ["timeout", "--kill-after=10", str(timeout)] if timeout else []
     try:
         with subprocess.Popen(
-            argv,
-            stdin=stdin or subprocess.DEVNULL,
+            [*limit, *argv],
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
@@ -64,7 +73,8 @@ def run(
     except OSError as error:
         raise SetupError(f"cannot {purpose}: {error}") from error
     output = "".join(last_lines)
+    if timeout and process.returncode in _TIMED_OUT:
+        raise SetupError(f"cannot {purpose}: {name} took over {timeout:g} s:\n{output}")
     if process.returncode:
-        name = Path(argv[0]).name
         raise SetupError(f"cannot {purpose}: {name} exited with {process.returncode}:\n{output}")
     return output

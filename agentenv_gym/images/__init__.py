@@ -1,1 +1,1 @@
-"""What a VM boots from: the kernel, the initramfs, the tools drive and the image."""
+"""What a VM boots from: the kernel, the agent's tools, and Docker images turned into layers."""

@@ -1,18 +1,30 @@
 """Building the guest's files on first use."""
 
 import functools
+import os
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 from agentenv_gym import guest
+from agentenv_gym.errors import host_errors
 from agentenv_gym.host import programs, progress
 from agentenv_gym.images import debian, kernel
+from agentenv_gym.images.convert import Converter
+from agentenv_gym.images.image import Image, Startup
+from agentenv_gym.storage import blobs, sparse
 from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage.record import link_all
+from agentenv_gym.storage.stack import write_layer
 
 _SYSTEM_PACKAGES = ("busybox-static", "linux-image-cloud-amd64", "python3", "python3-msgpack")
 _IMAGE_PACKAGES = ("bash", "coreutils", "curl", "git", "procps", "python3")
-_DEVICES = ("virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport")
+_DEVICES = (
+    "virtio_mmio",
+    "virtio_blk",
+    "virtio_net",
+    "virtio_balloon",
+    "vmw_vsock_virtio_transport",
+)
 _MODULES = (*_DEVICES, "squashfs", "erofs", "overlay")
 _INIT = """\
 /busybox mount -t squashfs -o ro /dev/vda /root
@@ -28,41 +40,50 @@ _TOOLS = (
 )
 # Decompressing is slow under emulation, and the host's page cache holds one copy for all VMs.
 _SQUASHFS_OPTIONS = ("-quiet", "-no-progress", "-noI", "-noD", "-noF", "-noX", "-no-fragments")
+_RECORD = "image.json"
 _PURPOSE = "build the guest"
 
 
-@dataclass(frozen=True)
-class GuestFiles:
-    """The cached files of a guest. Each one's folder is named after its inputs."""
+class DefaultImage:
+    """Debian with a few tools. It is built in the cache, and reaches a store with its templates."""
 
-    kernel: Path
-    initramfs: Path
-    tools: Path
-    image: Path
-    env: dict[str, str]
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self.folder = cache.entry("default-image", [debian.SUITE, _IMAGE_PACKAGES])
+        self.key = self.folder.name
+
+    def record(self) -> Image:
+        path = self._cache.build_once(self.folder, _build_default_image) / _RECORD
+        with host_errors("read the default image"):
+            return Image.parse(path.read_bytes(), path)
+
+    def lay_out(self, folder: Path) -> Image:
+        image = self.record()
+        link_all(self.folder, folder, image.layers)
+        return image
 
 
-def guest_inputs() -> dict[str, list[object]]:
-    """Return all that decides what the guest is, without building it."""
-    system = [_SYSTEM_PACKAGES, _MODULES, _INIT, _agent_source()]
-    return {
-        "system": [debian.SUITE, *system, _SQUASHFS_OPTIONS],
-        "images": [debian.SUITE, _IMAGE_PACKAGES, _SQUASHFS_OPTIONS],
-    }
+class System:
+    """The kernel, the initramfs, and the layer of the drive that holds the agent and its Python."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        inputs = [debian.SUITE, _SYSTEM_PACKAGES, _MODULES, _INIT, _SQUASHFS_OPTIONS]
+        self.folder = cache.entry("system", [inputs, _agent_source()])
+        self.kernel, self.initramfs = self.folder / "kernel", self.folder / "initramfs"
+
+    def build(self) -> str:
+        """Build what the cache lacks, and return the name of the layer."""
+        self._cache.build_once(self.folder, lambda folder: _build_system(self._cache, folder))
+        return next(filter(blobs.is_name, os.listdir(self.folder)))
 
 
-def build_guest(cache: Cache) -> GuestFiles:
-    """Return the guest with the default image, building whatever the cache lacks."""
-    entries = {kind: cache.entry(kind, inputs) for kind, inputs in guest_inputs().items()}
-    system = cache.build_once(entries["system"], lambda folder: _build_system(cache, folder))
-    image = cache.build_once(entries["images"], _build_default_image)
-    return GuestFiles(
-        kernel=system / "kernel",
-        initramfs=system / "initramfs",
-        tools=system / "tools",
-        image=image / "image",
-        env={"LANG": "C.UTF-8"},
-    )
+def build_guest(cache: Cache) -> list[Path]:
+    """Build the system and the default image, and return their folders."""
+    system, image = System(cache), DefaultImage(cache)
+    system.build()
+    image.record()
+    return [system.folder, image.folder]
 
 
 def system_packages(cache: Cache) -> Path:
@@ -85,9 +106,14 @@ def _build_system(cache: Cache, folder: Path) -> None:
     ):
         (folder / "kernel").write_bytes(kernel.uncompressed_kernel(packages))
         (folder / "initramfs").write_bytes(kernel.initramfs(packages, _MODULES, _INIT))
+        # The VMM may run as another user.
+        for name in "kernel", "initramfs":
+            (folder / name).chmod(0o644)
         _lay_out_tools(packages, root)
-        argv = [mksquashfs, str(root), str(folder / "tools"), "-all-root", *_SQUASHFS_OPTIONS]
-        programs.run(argv, _PURPOSE)
+        tools = folder / "tools"
+        programs.run([mksquashfs, root, tools, "-all-root", *_SQUASHFS_OPTIONS], _PURPOSE)
+        write_layer(folder, tools.stat().st_size, sparse.read(tools))
+        tools.unlink()
 
 
 def _lay_out_tools(packages: Path, root: Path) -> None:
@@ -116,12 +142,12 @@ def _compile_python(root: Path, folder: str) -> None:
 
 
 def _build_default_image(folder: Path) -> None:
-    sqfstar = programs.require("sqfstar", _PURPOSE)
-    tarball = folder / "image.tar"
+    tarball, converter = folder / "image.tar", Converter("that is the default", folder)
     with progress.working("Building the default Debian image") as show:
         debian.install(_IMAGE_PACKAGES, tarball, show)
-        with tarball.open("rb") as file:
-            programs.run([sqfstar, *_SQUASHFS_OPTIONS, folder / "image"], _PURPOSE, stdin=file)
+        converter.add(tarball)
+        image = converter.finish(Startup(env={"LANG": "C.UTF-8"}))
+    (folder / _RECORD).write_bytes(image.text())
     tarball.unlink()
 
 

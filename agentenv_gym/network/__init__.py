@@ -1,22 +1,11 @@
-"""A VM's way out: a namespace, a tap and egress rules of its own."""
+"""A VM's way out: a namespace, a tap and egress rules of its own.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+    guest ── tap0 ── rules ── uplink ── slirp4netns ── this host's own sockets
 
-from agentenv_gym.errors import HostError, SetupError
-from agentenv_gym.settings import Settings
+Nothing is added to the host's links, routes or firewall. The namespace has no name, so the kernel
+removes it, with all that is in it, when the last process that holds it ends.
+"""
 
+from agentenv_gym.network.link import TAP, Link, attach, problem
 
-class Link:
-    """The host's end of one VM's network device."""
-
-    def fault(self) -> HostError | None:
-        """Return why the link has stopped working, if it has."""
-        return None
-
-
-@contextmanager
-def attach(settings: Settings) -> Iterator[Link]:
-    """Make a link that reaches what `settings.network` allows."""
-    raise SetupError("networking is not supported by this release")
-    yield Link()
+__all__ = ["TAP", "Link", "attach", "problem"]

@@ -1,7 +1,7 @@
 """Moving files and folders into and out of a VM, in chunks and within limits."""
 
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -12,6 +12,7 @@ from agentenv_gym.sandbox.machine import Machine
 MAX_FILE_BYTES = 256 << 20
 
 _CHUNK_BYTES = 1 << 20
+_EXCLUDED_PER_ENTRY = 10
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,17 @@ def write_file(machine: Machine, path: str, data: bytes, mode: int = -1) -> None
         machine.call(wire.WriteFile(path, offset, chunk, mode), wire.Done)
 
 
-def read_tree(machine: Machine, top: str, max_entries: int, max_bytes: int) -> list[Entry]:
+def read_tree(
+    machine: Machine, top: str, max_entries: int, max_bytes: int, exclude: Sequence[str] = ()
+) -> list[Entry]:
     """Return the regular files and folders at `top`. Links, devices and setuid bits are dropped."""
-    listing = machine.call(wire.ListTree(top, max_entries + 1), wire.Listing)
-    if listing.entries.count(b"\0") > max_entries:
+    most = max_entries * (_EXCLUDED_PER_ENTRY if exclude else 1)
+    listing = machine.call(wire.ListTree(top, most + 1), wire.Listing).entries.split(
+        b"\0", most + 1
+    )
+    rows = [row for row in map(_parse_row, listing[:-1]) if not _is_excluded(row[0], exclude)]
+    if len(listing) > most + 1 or len(rows) > max_entries:
         raise LimitExceeded(f"{top} holds more than {max_entries} files and folders")
-    rows = [_parse_row(row) for row in listing.entries.split(b"\0")[:-1]]
     if (total := sum(size for _, mode, size in rows if stat.S_ISREG(mode))) > max_bytes:
         raise LimitExceeded(f"{top} holds {total} bytes, and at most {max_bytes} can be read")
     entries = []
@@ -97,6 +103,11 @@ def _parse_row(row: bytes) -> tuple[str, int, int]:
         return path, int(mode) & 0o177777, int(size)
     except ValueError:
         raise GuestError("the guest sent a malformed list of files") from None
+
+
+def _is_excluded(path: str, patterns: Sequence[str]) -> bool:
+    own = PurePosixPath(path)
+    return any(each.match(x) for x in patterns if x for each in (own, *own.parents) if each.parts)
 
 
 def _join(top: str, path: str) -> str:

@@ -21,14 +21,15 @@ from agentenv_gym.errors import (
     host_errors,
 )
 from agentenv_gym.guest import protocol as wire
-from agentenv_gym.sandbox.bundle import Bundle
+from agentenv_gym.sandbox.bundle import Bundle, Origin
 from agentenv_gym.sandbox.channel import Channel
 from agentenv_gym.sandbox.state import State
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage import scratch
 from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage.helper import Ranges
 from agentenv_gym.vmm import open_backend
-from agentenv_gym.vmm.interface import Vmm
+from agentenv_gym.vmm.interface import Backend, Shape, Vmm
 
 Reply = TypeVar("Reply", bound=wire.Message)
 
@@ -53,14 +54,15 @@ class Machine:
         self._failure: AgentEnvError | None = None
         self._channel: Channel | None = None
         self._is_paused = self._is_awake = False
+        self._asked_at = time.monotonic()
         self._state: State
         self.vmm: Vmm
 
     @classmethod
-    def boot(cls, settings: Settings, blank: Bundle, kernel: Path, initramfs: Path) -> Self:
-        backend, shape = open_backend(settings), blank.manifest.shape
-        with cls._starting(settings, blank) as self:
-            self.vmm = backend.boot(self._folder, shape, kernel, initramfs, self._link)
+    def boot(cls, settings: Settings, blank: Origin, kernel: Path, initramfs: Path) -> Self:
+        backend = open_backend(settings)
+        with cls._starting(settings, backend, blank) as self:
+            self.vmm = backend.boot(self._folder, self.shape, kernel, initramfs, self._link)
             self._resources.callback(self.vmm.close)
             try:
                 self._greet(_BOOT_SECONDS)
@@ -70,11 +72,10 @@ class Machine:
         return self
 
     @classmethod
-    def restore(cls, settings: Settings, bundle: Bundle) -> Self:
+    def restore(cls, settings: Settings, origin: Origin) -> Self:
         backend = open_backend(settings)
-        bundle.manifest.check_compatible(backend.platform())
-        with cls._starting(settings, bundle) as self:
-            self.vmm = backend.restore(self._folder, bundle.manifest.shape, self._link)
+        with cls._starting(settings, backend, origin) as self:
+            self.vmm = backend.restore(self._folder, self.shape, self._link)
             self._resources.callback(self.vmm.close)
             self._is_paused = True
             try:
@@ -84,14 +85,24 @@ class Machine:
                 raise HostError(f"a restored VM did not wake: {error}") from error
         return self
 
+    @property
+    def shape(self) -> Shape:
+        return self._state.manifest.shape
+
+    def touched(self) -> dict[str, Ranges]:
+        return self._state.views.touched()
+
     def call(self, request: wire.Message, expected: type[Reply], seconds: float = 0) -> Reply:
         """Send a request that may take `seconds`, waking the VM if need be."""
+        self._asked_at = time.monotonic()
         self.wake()
         with self._watching():
             assert self._channel
             reply = self._channel.exchange(request, seconds + SILENCE_SECONDS)
             if not isinstance(reply, expected | wire.Failure):
                 raise wire.ProtocolError(f"{type(reply).__name__} in place of {expected.__name__}")
+        if isinstance(reply, wire.Output) and (fault := self._fault_behind(reply)):
+            self._fail(fault)
         if isinstance(reply, wire.Failure):
             kind = SandboxFileNotFound if reply.errno == errno.ENOENT else SandboxOSError
             subject = [request.path] if hasattr(request, "path") else []
@@ -138,14 +149,16 @@ class Machine:
 
     @classmethod
     @contextmanager
-    def _starting(cls, settings: Settings, origin: Bundle) -> Iterator[Self]:
-        cache = Cache(settings.cache_dir)
+    def _starting(cls, settings: Settings, backend: Backend, origin: Origin) -> Iterator[Self]:
+        cache = Cache.of(settings)
         with host_errors("start a VM"), ExitStack() as undo:
             self = cls(cache)
             undo.callback(self.close)
-            self._state = State(cache, self._folder, origin, self._resources)
-            if origin.manifest.shape.has_network:
-                self._link = self._resources.enter_context(network.attach(settings))
+            manifest = origin.lay_out(self._folder)
+            manifest.check_compatible(backend.platform())
+            self._state = State(cache, self._folder, manifest, self._resources)
+            if manifest.shape.has_network:
+                self._link = self._resources.enter_context(network.attach(settings, self._folder))
             yield self
             undo.pop_all()
 
@@ -184,8 +197,17 @@ class Machine:
 
     def _host_fault(self) -> HostError | None:
         # The helper comes first, since a VMM dies of SIGBUS when its memory cannot be served.
-        fault = self._state.views.fault() or self.vmm.host_fault()
+        fault = self._state.views.fault() or self.vmm.host_fault() or self._stall()
         return fault or (self._link.fault() if self._link else None)
+
+    def _fault_behind(self, output: wire.Output) -> HostError | None:
+        """Return any fault of ours that spoilt a script without stopping the VM."""
+        stall = self._stall() if output.timed_out else None
+        return stall or (self._link.fault() if self._link else None)
+
+    def _stall(self) -> HostError | None:
+        """A guest that was kept waiting for a store is not to blame for the time that it took."""
+        return self._state.views.stall(time.monotonic() - self._asked_at)
 
     def _fail(self, cause: Exception) -> NoReturn:
         """Decide whose fault it is. It is the guest's unless the host has evidence otherwise."""
@@ -201,6 +223,8 @@ def _blame(cause: Exception) -> GuestError | HostError:
     match cause:
         case wire.ProtocolError():
             return GuestError(f"the guest sent {cause}")
+        case HostError():
+            return cause
         case TimeoutError():
             return GuestError("the guest fell silent")
         # A VMM that has exited takes its sockets with it.

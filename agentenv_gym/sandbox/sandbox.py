@@ -8,14 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn, Self
 
-from agentenv_gym.errors import HostError, InvalidArgument, InvalidState, host_errors
+from agentenv_gym.errors import HostError, InvalidState, host_errors
 from agentenv_gym.guest import protocol as wire
+from agentenv_gym.images import catalog
 from agentenv_gym.sandbox import arguments, files
-from agentenv_gym.sandbox.bundle import Bundle
+from agentenv_gym.sandbox.bundle import Bundle, Origin
 from agentenv_gym.sandbox.machine import Machine
 from agentenv_gym.sandbox.result import Result
 from agentenv_gym.sandbox.snapshot import Snapshot, checked_labels
-from agentenv_gym.sandbox.template import booted_template
+from agentenv_gym.sandbox.template import started_template
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage import scratch
 from agentenv_gym.storage.cache import Cache
@@ -40,11 +41,15 @@ class Sandbox:
     _suspended: "tuple[Bundle, weakref.finalize[Any, Any]] | None" = None
 
     def __init__(self, image: str | None = None, **settings: Any) -> None:
-        """Start a VM. The first one on a host builds the guest, which takes about a minute."""
-        if image is not None:
-            raise InvalidArgument(f"image={image!r}: this release has only the default image")
+        """Start a VM. The first one with a store builds the guest, which takes about a minute.
+
+        Args:
+            image: A registry reference, `oci:PATH[:TAG]` or `docker-archive:PATH`.
+            settings: Any of docs/settings.md, or `config=` with a TOML file of them.
+        """
         loaded = Settings.load(**settings)
-        self._start(booted_template(loaded), loaded)
+        source = None if image is None else catalog.named(loaded, image)
+        self._start(started_template(loaded, source), loaded)
 
     @classmethod
     def restore(cls, snapshot: Snapshot | str, **settings: Any) -> Self:
@@ -55,7 +60,7 @@ class Sandbox:
         if not (isinstance(snapshot, Snapshot) and snapshot._is_cached()):
             snapshot = Snapshot._find(snapshot, loaded)
         with snapshot._opened() as bundle:
-            return cls._from_bundle(bundle, loaded)
+            return cls._from(bundle, loaded)
 
     def shell(self, script: str, timeout: float | None = None) -> Result:
         """Run a script in the persistent shell. `timeout` defaults to `step_timeout`."""
@@ -79,7 +84,7 @@ class Sandbox:
             command: A shell script.
             cwd: Where to run it. The default is the working folder that the sandbox began with.
             env: Variables to add to the image's.
-            user: A name or a number, with an optional `:group`. The default is root.
+            user: A name or a number, with an optional `:group`. The default is the image's.
             timeout: Seconds after which the command and its children are killed.
         """
         limit = self._settings.max_output_bytes
@@ -113,7 +118,7 @@ class Sandbox:
         """Start `count` independent copies of this sandbox, running processes included."""
         arguments.count(count)
         with self._saved() as bundle:
-            return self._many_from_bundle(bundle, self._settings, count)
+            return self._many_from(bundle, self._settings, count)
 
     def pause(self) -> None:
         """Stop the VM's CPUs until the next call."""
@@ -153,16 +158,16 @@ class Sandbox:
         raise InvalidState("a Sandbox cannot be pickled or copied: use its snapshot() or fork()")
 
     @classmethod
-    def _from_bundle(cls, bundle: Bundle, settings: Settings) -> Self:
+    def _from(cls, origin: Origin, settings: Settings) -> Self:
         self = cls.__new__(cls)
-        self._start(bundle, settings)
+        self._start(origin, settings)
         return self
 
     @classmethod
-    def _many_from_bundle(cls, bundle: Bundle, settings: Settings, count: int) -> list[Self]:
+    def _many_from(cls, bundle: Bundle, settings: Settings, count: int) -> list[Self]:
         """Start all of the sandboxes, or none."""
         with ThreadPoolExecutor(os.cpu_count()) as threads:
-            starts = [threads.submit(cls._from_bundle, bundle, settings) for _ in range(count)]
+            starts = [threads.submit(cls._from, bundle, settings) for _ in range(count)]
         with ExitStack() as undo:
             for start in starts:
                 if not start.exception():
@@ -171,12 +176,16 @@ class Sandbox:
             undo.pop_all()
         return started
 
-    def _start(self, bundle: Bundle, settings: Settings) -> None:
+    def _fork_with(self, settings: Settings) -> Self:
+        with self._saved() as bundle:
+            return self._from(bundle, settings)
+
+    def _start(self, origin: Origin, settings: Settings) -> None:
         self._settings = settings
-        self._cache = Cache(settings.cache_dir)
+        self._cache = Cache.of(settings)
         self._lock = threading.RLock()
         self._is_closed = False
-        self._machine = Machine.restore(settings, bundle)
+        self._machine = Machine.restore(settings, origin)
 
     @contextmanager
     def _using(self) -> Iterator[Machine]:
@@ -201,7 +210,9 @@ class Sandbox:
             with self._using() as machine:
                 try:
                     bundle = machine.save(folder, labels, attachments)
-                    if machine.vmm.backlog_bytes > _MAX_BACKLOG_BYTES:
+                    # A swap would break the connections that a VM has open.
+                    is_offline = self._settings.network == "none"
+                    if is_offline and machine.vmm.backlog_bytes > _MAX_BACKLOG_BYTES:
                         self._carry_on_from(bundle)
                 finally:
                     self._machine.wake()

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from agentenv_gym.errors import HostError, InvalidArgument, SnapshotNotFound, host_errors
-from agentenv_gym.sandbox.bundle import Bundle, Manifest
-from agentenv_gym.sandbox.repository import SNAPSHOTS, Repository
+from agentenv_gym.sandbox.bundle import SNAPSHOTS, Bundle, Manifest
 from agentenv_gym.settings import Settings
-from agentenv_gym.storage import scratch
+from agentenv_gym.storage import pins, scratch
 from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage.repository import Repository
 
 _ID = re.compile(r"snap-[0-9a-f]{24}")
 
@@ -81,13 +81,16 @@ class Snapshot:
 
     @contextmanager
     def _opened(self) -> Iterator[Bundle]:
-        """Yield the snapshot's files in the cache, fetched from the store if need be."""
+        """Yield the snapshot's files in the cache, or pointers to those in the store."""
         manifest, folder = _locate(self.id, self._settings)
         if folder:
             yield Bundle(folder, manifest)
         else:
             with Cache(self._settings.cache_dir).temporary_folder() as empty:
-                yield Repository(self._settings).download(manifest, empty)
+                Repository(self._settings).lay_out(SNAPSHOTS + self.id, manifest, empty)
+                with host_errors(f"fetch {self.id}"):
+                    bundle = Bundle.create(empty, manifest, empty)
+                yield bundle
 
     def _attachment(self, name: str) -> bytes | None:
         """Read one attachment, without fetching the rest."""
@@ -99,13 +102,14 @@ class Snapshot:
     def _adopt(self) -> None:
         """Tie the snapshot's life to this process, in place of the one that took it."""
         with self._opened() as bundle, host_errors(f"take over {self.id}"):
-            own = scratch.own_folder(Cache(self._settings.cache_dir).scratch_root)
-            bundle.folder.rename(own / self.id)
+            cache = Cache.of(self._settings)
+            own = scratch.own_folder(cache.scratch_root) / self.id
+            pins.keep_alive(cache, bundle.folder.rename(own))
 
     def _share(self, owner: str) -> None:
         """Let other nodes restore the snapshot, for as long as the lease `owner` is held."""
         repository, key = Repository(self._settings), SNAPSHOTS + self.id
-        if not repository.manifest(key):
+        if not repository.read(key, Manifest):
             repository.upload(key, *_locate(self.id, self._settings), owner=owner)
 
     def _discard(self) -> None:
@@ -127,7 +131,7 @@ def manifests(settings: Settings, labels: dict[str, str]) -> dict[str, tuple[Man
     for folder in _folders(Cache(settings.cache_dir), "snap-*"):
         with suppress(FileNotFoundError):
             found[folder.name] = Bundle.read(folder).manifest, False
-    for name, manifest in Repository(settings).manifests(SNAPSHOTS).items():
+    for name, manifest in Repository(settings).read_all(SNAPSHOTS, Manifest).items():
         found[name] = manifest, manifest.owner is None
     names = [name for name in found if labels.items() <= found[name][0].labels.items()]
     return {name: found[name] for name in sorted(names, key=lambda name: found[name][0].created)}
@@ -148,7 +152,7 @@ def _locate(name: str, settings: Settings) -> tuple[Manifest, Path | None]:
         for folder in _folders(Cache(settings.cache_dir), name):
             with suppress(FileNotFoundError):
                 return Bundle.read(folder).manifest, folder
-        if manifest := Repository(settings).manifest(SNAPSHOTS + name):
+        if manifest := Repository(settings).read(SNAPSHOTS + name, Manifest):
             return manifest, None
     raise SnapshotNotFound(
         f"there is no snapshot {name!r} in {settings.cache_dir} or {settings.store}. "

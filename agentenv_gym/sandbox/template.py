@@ -1,98 +1,176 @@
-"""Templates: VMs that are prepared once, saved, and restored ever after."""
+"""Templates: VMs that are prepared once, saved in the store, and restored ever after.
 
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import astuple
+booted      a kernel and the agent, for one shape of VM
+mounted     that, with an image
+started     that, with the image's services running, or a task's
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from agentenv_gym.errors import host_errors
+from agentenv_gym.errors import GuestError, SandboxOSError
 from agentenv_gym.guest import protocol as wire
 from agentenv_gym.host import progress
-from agentenv_gym.images.build import GuestFiles, build_guest, guest_inputs
+from agentenv_gym.images.build import DefaultImage, System
+from agentenv_gym.images.catalog import ImageSource
 from agentenv_gym.images.disk import create_disk
-from agentenv_gym.sandbox.bundle import FORMAT, Bundle, Manifest
+from agentenv_gym.images.image import DRIVE_BYTES, InvalidImage, Startup
+from agentenv_gym.sandbox.bundle import TEMPLATES, Manifest, Origin
 from agentenv_gym.sandbox.machine import Machine
-from agentenv_gym.sandbox.repository import TEMPLATES, Repository
+from agentenv_gym.sandbox.result import Result
 from agentenv_gym.settings import Settings
-from agentenv_gym.storage import blobs, lease, sparse
-from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage import sparse
+from agentenv_gym.storage.built import Built
+from agentenv_gym.storage.cache import Cache, fingerprint
+from agentenv_gym.storage.record import link_all
 from agentenv_gym.storage.stack import write_layer
 from agentenv_gym.vmm import open_backend
 from agentenv_gym.vmm.interface import Shape
 
+logger = logging.getLogger(__name__)
+
+Template = Built[Manifest]
+Prepare = Callable[[Machine, Startup], None]
+
+IMAGE_LABEL = "image"
+
 # What this reads stays in the guest's page cache, which all of a template's VMs share.
-_WARM_UP = b"ls -l / | cat | grep x | sed s/x/y/; git --version; python3 -c 'import json, re'"
+_WARM_UP = b"ls -l / | cat | grep x | sed s/x/y/; git --version; python3 -I -c 'import json, re'"
+_WARM_UP_SECONDS = 120.0
+_LAUNCH_SECONDS = 120.0
+_LAUNCH_OUTPUT_BYTES = 2000
 
 
-def booted_template(settings: Settings) -> Bundle:
-    """Return the default image, booted. This is the only place where a kernel boots."""
-    backend, cache = open_backend(settings), Cache(settings.cache_dir)
-    shape = Shape(settings.vcpus, settings.memory_mib, settings.has_network_device)
-
-    def build(folder: Path) -> None:
-        guest = build_guest(cache)
-        with progress.working(f"Booting a {shape.memory_mib} MiB guest, once"):
-            with cache.temporary_folder() as empty:
-                blank = _blank(empty, guest, shape, settings.disk_mib, backend.platform())
-                machine = Machine.boot(settings, blank, guest.kernel, guest.initramfs)
-            with closing(machine):
-                _warm_up(machine, guest)
-                machine.save(folder)
-
-    hardware = [backend.platform(), backend.kernel_arguments, astuple(shape), settings.disk_mib]
-    return _template(settings, [FORMAT, guest_inputs(), _WARM_UP, hardware], build)
+def started_template(settings: Settings, image: ImageSource | None = None) -> Template:
+    """Return an image as `docker run` would leave it. None means the default image."""
+    if image is None:
+        return _mounted(settings, DefaultImage(Cache.of(settings)))
+    if not image.record().startup.command:
+        return _mounted(settings, image)
+    return derived_template(settings, image, "entrypoint", launch_entrypoint)
 
 
 def derived_template(
-    settings: Settings, inputs: object, prepare: Callable[[Machine], None]
-) -> Bundle:
-    """Return the booted template as `prepare` leaves it. `inputs` is all that this depends on."""
-    parent = booted_template(settings)
+    settings: Settings, image: ImageSource | None, inputs: object, prepare: Prepare
+) -> Template:
+    """Return the mounted image as `prepare` leaves it. `inputs` is all that this depends on."""
+    source = image or DefaultImage(Cache.of(settings))
+    parent = _mounted(settings, source)
 
-    def build(folder: Path) -> None:
+    def build(folder: Path) -> Manifest:
         with closing(Machine.restore(settings, parent)) as machine:
-            prepare(machine)
-            machine.save(folder)
+            prepare(machine, image.record().startup if image else Startup())
+            return _save(settings, machine, folder, source)
 
-    return _template(settings, [parent.folder.name, inputs], build)
-
-
-def _template(settings: Settings, inputs: object, build: Callable[[Path], None]) -> Bundle:
-    """Build once for this node or, with a store in S3, once for all nodes."""
-    cache = Cache(settings.cache_dir)
-    entry = cache.entry("templates", [inputs, settings.store if settings.has_shared_store else ""])
-
-    def fetch_or_build(folder: Path) -> None:
-        repository, key = Repository(settings), TEMPLATES + entry.name
-        if not (manifest := repository.manifest(key)):
-            with lease.exclusive(repository.store, f"build-{entry.name}"):
-                if not (manifest := repository.manifest(key)):
-                    build(folder)
-                    repository.upload(key, Bundle.read(folder).manifest, folder, owner=None)
-                    return
-        repository.download(manifest, folder)
-
-    folder = cache.build_once(entry, fetch_or_build if settings.has_shared_store else build)
-    with host_errors("read a template"):
-        return Bundle.read(folder)
+    return _template(
+        settings, [parent.key, inputs, settings.network, settings.allowed_hosts], build
+    )
 
 
-def _blank(
-    folder: Path, guest: GuestFiles, shape: Shape, disk_mib: int, platform: dict[str, str]
-) -> Bundle:
-    """Return a VM that has never run: its memory is zeros, and its disk an empty file system."""
-    files = {}
-    for name, path in ("tools", guest.tools), ("image", guest.image):
-        sparse.share(path, folder / name)
-        files[name] = blobs.name_by_digest(folder / name)
-    create_disk(folder / "disk", disk_mib)
-    disk = write_layer(folder, disk_mib << 20, sparse.read(folder / "disk"))
-    memory = write_layer(folder, shape.memory_bytes, [])
-    layers = {"memory": [memory.name], "disk": [disk.name]}
-    return Bundle(folder, Manifest(platform=platform, shape=shape, files=files, **layers))
+def launch_entrypoint(machine: Machine, startup: Startup) -> None:
+    """Start the image's ENTRYPOINT, if it has one, and wait until it has settled."""
+    if not startup.command:
+        return
+    command = "".join(f"{word}\0" for word in startup.command).encode()
+    with _blaming_the_image(f"run its ENTRYPOINT {startup.command}"):
+        request = wire.Launch(command, _LAUNCH_SECONDS, _LAUNCH_OUTPUT_BYTES)
+        reply = machine.call(request, wire.Output, _LAUNCH_SECONDS)
+    result = Result._from_guest(reply, _LAUNCH_OUTPUT_BYTES)
+    if result.exit_code > 0:
+        logger.warning("%s exited with %d: %r", startup.command, result.exit_code, result.output)
 
 
-def _warm_up(machine: Machine, guest: GuestFiles) -> None:
-    machine.call(wire.Configure("/", guest.env), wire.Done)
-    machine.call(wire.RunInShell(_WARM_UP, 120.0, 0), wire.Output, 120)
-    machine.call(wire.Configure("/", {}), wire.Done)
+def _booted(settings: Settings) -> Template:
+    """This is the only place where a kernel boots."""
+    backend, system = open_backend(settings), System(Cache.of(settings))
+    shape = Shape(settings.vcpus, settings.memory_mib, settings.has_network_device)
+
+    def build(folder: Path) -> Manifest:
+        blank = _Blank(system, system.build(), shape, settings.disk_mib, backend.platform())
+        with (
+            progress.working(f"Booting a {shape.memory_mib} MiB guest, once"),
+            closing(Machine.boot(settings, blank, system.kernel, system.initramfs)) as machine,
+        ):
+            return machine.save(folder).manifest
+
+    hardware = [backend.platform(), backend.kernel_arguments, astuple(shape), settings.disk_mib]
+    return _template(settings, [system.folder.name, hardware], build)
+
+
+def _mounted(settings: Settings, image: ImageSource) -> Template:
+    parent = _booted(settings)
+
+    def build(folder: Path) -> Manifest:
+        with closing(Machine.restore(settings, _WithImage(parent, image))) as machine:
+            startup = image.record().startup
+            with _blaming_the_image("start"):
+                machine.call(wire.Mount(), wire.Done)
+                machine.call(wire.Configure(startup.workdir, startup.env, startup.user), wire.Done)
+                request = wire.RunInShell(_WARM_UP, _WARM_UP_SECONDS, 0)
+                machine.call(request, wire.Output, _WARM_UP_SECONDS)
+                machine.call(wire.Configure(), wire.Done)
+            return _save(settings, machine, folder, image)
+
+    return _template(settings, [parent.key, image.key, _WARM_UP], build)
+
+
+def _template(settings: Settings, inputs: object, build: Callable[[Path], Manifest]) -> Template:
+    key = TEMPLATES + fingerprint([Manifest.NEWEST_FORMAT, inputs])
+    return Built(settings, key, Manifest, build)
+
+
+def _save(settings: Settings, machine: Machine, folder: Path, image: ImageSource) -> Manifest:
+    """Save a template. If other nodes will fetch it, try it, and note what its start reads."""
+    bundle = machine.save(folder, {IMAGE_LABEL: image.key})
+    if not settings.has_shared_store:
+        return bundle.manifest
+    machine.close()
+    with closing(Machine.restore(settings, bundle)) as trial:
+        trial.call(wire.RunInShell(b"ls", _WARM_UP_SECONDS, 0), wire.Output, _WARM_UP_SECONDS)
+        return bundle.manifest.model_copy(update={"hot": trial.touched()})
+
+
+@dataclass(frozen=True)
+class _Blank:
+    """A VM that has never run: its memory and its image are zeros, and its disk is empty."""
+
+    system: System
+    tools: str
+    shape: Shape
+    disk_mib: int
+    platform: dict[str, str]
+
+    def lay_out(self, folder: Path) -> Manifest:
+        link_all(self.system.folder, folder, [self.tools])
+        create_disk(folder / "empty", self.disk_mib)
+        return Manifest(
+            platform=self.platform,
+            shape=self.shape,
+            memory=[write_layer(folder, self.shape.memory_bytes, []).name],
+            disk=[write_layer(folder, self.disk_mib << 20, sparse.read(folder / "empty")).name],
+            tools=[self.tools],
+            image=[write_layer(folder, DRIVE_BYTES, []).name],
+        )
+
+
+@dataclass(frozen=True)
+class _WithImage:
+    booted: Origin
+    image: ImageSource
+
+    def lay_out(self, folder: Path) -> Manifest:
+        image, manifest = self.image.lay_out(folder), self.booted.lay_out(folder)
+        # The empty layer beneath keeps the drive at the size that the guest booted with.
+        layers = [*manifest.image, *image.layers]
+        return manifest.model_copy(update={"image": layers, "foreign": image.foreign})
+
+
+@contextmanager
+def _blaming_the_image(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (GuestError, SandboxOSError) as error:
+        raise InvalidImage(f"the image cannot {doing}: {error}") from error

@@ -6,11 +6,16 @@ been checked gets a modification time of zero. Any write changes that, and it is
 
 import hashlib
 import os
+import re
 from pathlib import Path
 
 from agentenv_gym.errors import HostError
 
 NAME_PATTERN = "^[0-9a-f]{64}$"
+
+
+def is_name(text: str) -> bool:
+    return bool(re.fullmatch(NAME_PATTERN, text))
 
 
 def name_by_digest(path: Path) -> str:

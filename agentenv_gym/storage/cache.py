@@ -1,4 +1,4 @@
-"""The cache folder: things that are built once, and the scratch space of running processes."""
+"""The cache folder: the guest, copies of what stores hold, and running processes' scratch space."""
 
 import hashlib
 import json
@@ -7,25 +7,36 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from filelock import FileLock
 
 from agentenv_gym.errors import host_errors
+from agentenv_gym.settings import Settings
 from agentenv_gym.storage import scratch
+
+LAYERS, CHUNKS, WHOLE = "layers", "chunks", "whole"
+"""The folders of copies: whole layers, parts of layers, and stacks that were written out."""
+
+HELPERS = "helpers"
 
 
 @dataclass(frozen=True)
 class Cache:
     root: Path
+    limit_bytes: int = 1 << 62
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(settings.cache_dir, settings.cache_limit_mib << 20)
 
     @property
     def scratch_root(self) -> Path:
         return self.root / "scratch"
 
     def entry(self, kind: str, inputs: object) -> Path:
-        """Return where the thing built from `inputs` belongs. They are JSON values or bytes."""
-        text = json.dumps(inputs, sort_keys=True, default=lambda b: hashlib.sha256(b).hexdigest())
-        return self.root / kind / hashlib.sha256(text.encode()).hexdigest()[:24]
+        """Return where the thing built from `inputs` belongs."""
+        return self.root / kind / fingerprint(inputs)
 
     def build_once(self, entry: Path, build: Callable[[Path], None]) -> Path:
         """Return `entry`, after having `build` fill it if nobody has yet.
@@ -52,6 +63,12 @@ class Cache:
             yield folder
         finally:
             scratch.remove(folder)
+
+
+def fingerprint(inputs: object) -> str:
+    """Return a hash of JSON values and bytes."""
+    text = json.dumps(inputs, sort_keys=True, default=lambda b: hashlib.sha256(b).hexdigest())
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def publish(folder: Path, target: Path) -> None:

@@ -24,8 +24,8 @@ _TRUSTED_PART = 2 / 3
 
 
 class Lease:
-    def __init__(self, store: Store, kind: str, note: bytes = b"") -> None:
-        self.key = f"leases/{kind}/{secrets.token_hex(8)}"
+    def __init__(self, store: Store, kind: str, note: bytes = b"", subject: str = "") -> None:
+        self.key = f"leases/{kind}/{subject}{secrets.token_hex(8)}"
         self._store, self._note = store, note
         self._released = threading.Event()
         self._writing = threading.Lock()
@@ -61,7 +61,7 @@ class Lease:
         return [x.key for x in found if x.key != self.key and is_live(x.modified, now)]
 
     def _keep(self) -> None:
-        while not self._released.wait(LIFE_SECONDS / _RENEWALS_PER_LIFE):
+        while not self._released.wait(renewal_seconds()):
             with self._writing, suppress(HostError, RuntimeError):
                 if not self._released.is_set():
                     self._renew()
@@ -76,16 +76,20 @@ class Lease:
         return time.monotonic() - self._renewed > LIFE_SECONDS * _TRUSTED_PART
 
 
+def renewal_seconds() -> float:
+    return LIFE_SECONDS / _RENEWALS_PER_LIFE
+
+
 def is_live(modified: float, now: float) -> bool:
     return modified > now - LIFE_SECONDS
 
 
 @contextmanager
-def exclusive(store: Store, kind: str) -> Iterator[None]:
-    """Wait until no other process is in such a block of this kind."""
+def exclusive(store: Store, kind: str, subject: str) -> Iterator[None]:
+    """Wait until no other process is in such a block about the same subject."""
     while True:
-        with Lease(store, kind) as lease:
-            if not lease.others(kind):
+        with Lease(store, kind, subject=f"{subject}-") as lease:
+            if not any(f"/{subject}-" in key for key in lease.others(kind)):
                 yield
                 return
         time.sleep(random.SystemRandom().uniform(0.2, 2.0))

@@ -10,6 +10,7 @@ import struct
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,16 +52,32 @@ def write(path: Path, size: int, pieces: Iterable[Piece]) -> None:
         file.write(_header(_IS_SEALED, position, len(index) // _ENTRY.size, size))
 
 
-class Layer:
-    """An open layer. Its index is three arrays in bytes; a position of -1 stands for zeros."""
+class File(Protocol):
+    name: str
+    size: int
 
+    def read_into(self, buffer: memoryview, position: int) -> None: ...
+
+
+class LocalFile:
     def __init__(self, path: Path) -> None:
         self.name = path.name
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self.stored_bytes = os.fstat(self._descriptor).st_size
+        self.size = os.fstat(self._descriptor).st_size
+
+    def read_into(self, buffer: memoryview, position: int) -> None:
+        if os.preadv(self._descriptor, [buffer], position) != len(buffer):
+            raise OSError(errno.EIO, f"the layer {self.name} has been cut short")
+
+
+class Layer:
+    """An open layer. Its index is three arrays in bytes; a position of -1 stands for zeros."""
+
+    def __init__(self, file: File) -> None:
+        self.name, self.stored_bytes, self.read_into = file.name, file.size, file.read_into
         index_offset, entries, self.size = self._read_trailer()
-        index = os.pread(self._descriptor, entries * _ENTRY.size, index_offset)
+        index = self._read(index_offset, entries * _ENTRY.size)
         where, source = np.frombuffer(index, "<u8").reshape(-1, 2).T
         starts, lengths = _field(where, 0, _OFFSET_BITS), _field(where, _OFFSET_BITS, 14)
         # OverlayBD pads its index with entries whose offset is all ones.
@@ -75,16 +92,17 @@ class Layer:
             or (self.starts[1:] < self.ends[:-1]).any()
             or (data_ends[self.positions >= 0] > index_offset).any()
         ):
-            raise HostError(f"the layer {path} is damaged: its index is not valid")
+            raise HostError(f"the layer {self.name} is damaged: its index is not valid")
 
-    def read_into(self, buffer: memoryview, position: int) -> None:
-        if os.preadv(self._descriptor, [buffer], position) != len(buffer):
-            raise OSError(errno.EIO, f"the layer {self.name} has been cut short")
+    def _read(self, position: int, count: int) -> bytearray:
+        data = bytearray(count)
+        self.read_into(memoryview(data), position)
+        return data
 
     def _read_trailer(self) -> tuple[int, int, int]:
         start = self.stored_bytes - _BLOCK
         if start >= _BLOCK:
-            trailer = os.pread(self._descriptor, _HEADER.size, start)
+            trailer = self._read(start, _HEADER.size)
             magic, _, flags, offset, entries, size, _, _ = _HEADER.unpack(trailer)
             if magic == _MAGIC and flags & _IS_SEALED and offset + entries * _ENTRY.size <= start:
                 return offset, entries, size

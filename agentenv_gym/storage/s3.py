@@ -1,6 +1,6 @@
 """A store in S3. Credentials, region and endpoint are found by boto3, in its usual places."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -10,20 +10,19 @@ from boto3.exceptions import Boto3Error
 from botocore import exceptions
 
 from agentenv_gym.errors import HostError
-from agentenv_gym.storage.store import Object
+from agentenv_gym.storage.store import RANGE_TIMEOUT_SECONDS, Hiccup, Object, with_retries
 
-_ATTEMPTS = 5
 _CONFIG = botocore.config.Config(
-    retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
+    retries={"mode": "standard", "total_max_attempts": 5},
     connect_timeout=5,
     read_timeout=20,
     max_pool_connections=64,
 )
-_BROKEN_BODY = (
-    exceptions.IncompleteReadError,
-    exceptions.ReadTimeoutError,
-    exceptions.ResponseStreamingError,
+# Reads are retried here, since boto3 does not retry a reply that breaks off.
+_READ_CONFIG = botocore.config.Config(
+    retries={"mode": "standard", "total_max_attempts": 1}, read_timeout=RANGE_TIMEOUT_SECONDS
 )
+_ERRORS = Boto3Error, exceptions.BotoCoreError, exceptions.ClientError, ValueError
 
 
 class S3Store:
@@ -32,7 +31,9 @@ class S3Store:
         self._bucket, _, prefix = location.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         with self._errors():
-            self._client = boto3.Session().client("s3", config=_CONFIG)
+            session = boto3.Session()
+            self._client = session.client("s3", config=_CONFIG)
+            self._reader = session.client("s3", config=_CONFIG.merge(_READ_CONFIG))
 
     def put(self, key: str, contents: BinaryIO) -> None:
         with self._errors():
@@ -42,21 +43,19 @@ class S3Store:
     def get(self, key: str, offset: int = 0, count: int | None = None) -> bytes | None:
         span = f"bytes={offset}-{'' if count is None else offset + count - 1}"
         options = {"Range": span} if offset or count else {}
-        attempts_left = _ATTEMPTS
-        with self._errors():
-            while reply := self._request("get_object", key, **options):
-                try:
-                    return bytes(reply["Body"].read())
-                except _BROKEN_BODY:
-                    # boto3 retries a request, but not a reply that breaks off.
-                    attempts_left -= 1
-                    if not attempts_left:
-                        raise
-        return None
+
+        def request() -> bytes | None:
+            try:
+                reply = self._request(self._reader.get_object, key, **options)
+                return bytes(reply["Body"].read()) if reply else None
+            except _ERRORS as error:
+                raise Hiccup(str(error)) from error
+
+        return with_retries(request, f"use the store {self._location}")
 
     def stat(self, key: str) -> Object | None:
         with self._errors():
-            reply = self._request("head_object", key)
+            reply = self._request(self._client.head_object, key)
         return reply and Object(key, reply["ContentLength"], reply["LastModified"].timestamp())
 
     def list(self, prefix: str) -> Iterator[Object]:
@@ -69,12 +68,11 @@ class S3Store:
 
     def delete(self, key: str) -> None:
         with self._errors():
-            self._request("delete_object", key)
+            self._request(self._client.delete_object, key)
 
-    def _request(self, method: str, key: str, **options: str) -> Any:
+    def _request(self, call: Callable[..., Any], key: str, **options: str) -> Any:
         """Return the reply, or None if there is no such object."""
         try:
-            call = getattr(self._client, method)
             return call(Bucket=self._bucket, Key=self._prefix + key, **options)
         except exceptions.ClientError as error:
             if error.response["Error"]["Code"] in ("404", "NoSuchKey"):
@@ -85,5 +83,5 @@ class S3Store:
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except (Boto3Error, exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:
+        except _ERRORS as error:
             raise HostError(f"cannot use the store {self._location}: {error}") from error

@@ -3,20 +3,23 @@
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from agentenv_gym.storage import blobs, lsmt, sparse
-from agentenv_gym.storage.lsmt import Layer
+from agentenv_gym.storage import blobs, lsmt, remote, sparse
+from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage.lsmt import Layer, LocalFile
 from agentenv_gym.storage.sparse import Piece
 
 MAX_DEPTH = 16
 PAGE = 4096
 
 _NOBODY = -1
-_open_layers: weakref.WeakValueDictionary[tuple[str, int], Layer] = weakref.WeakValueDictionary()
+_PARALLEL_OPENS = 16
+_open_layers: weakref.WeakValueDictionary[object, Layer] = weakref.WeakValueDictionary()
 
 
 class Stack:
@@ -24,7 +27,7 @@ class Stack:
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         self.layers = tuple(layers)
-        self.size = layers[-1].size
+        self.size = max(layer.size for layer in layers)
         edges = [edge for layer in layers for edge in (layer.starts, layer.ends)]
         # Between two neighbouring cuts, every byte comes from one place.
         self._cuts = np.unique(np.concatenate([np.array([0, self.size]), *edges]))
@@ -41,9 +44,12 @@ class Stack:
             self._positions[covered] = np.where(position < 0, -1, position + inside)
 
     @classmethod
-    def open(cls, folder: Path, names: Iterable[str]) -> Self:
+    def open(cls, cache: Cache, folder: Path, names: Sequence[str]) -> Self:
         """Open layers, lowest first. Stacks that share a layer share its descriptor and index."""
-        return cls([_open_layer(folder / name) for name in names])
+        pointers = [folder / (name + remote.SUFFIX) for name in names]
+        with ThreadPoolExecutor(_PARALLEL_OPENS) as threads:
+            far = {x.stem: threads.submit(_open_remote, x, cache) for x in pointers if x.exists()}
+        return cls([far[x].result() if x in far else _open_layer(folder / x) for x in names])
 
     @property
     def names(self) -> list[str]:
@@ -118,4 +124,10 @@ def _layers_to_keep(sizes: Sequence[int]) -> int:
 
 def _open_layer(path: Path) -> Layer:
     key = path.name, path.stat().st_ino
-    return _open_layers.get(key) or _open_layers.setdefault(key, Layer(path))
+    return _open_layers.get(key) or _open_layers.setdefault(key, Layer(LocalFile(path)))
+
+
+def _open_remote(pointer: Path, cache: Cache) -> Layer:
+    key = pointer.read_bytes(), cache
+    layer = _open_layers.get(key)
+    return layer or _open_layers.setdefault(key, Layer(remote.RemoteFile(pointer, cache)))

@@ -4,17 +4,29 @@ import functools
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, Protocol, TypeVar
 
-from agentenv_gym.errors import host_errors
+from agentenv_gym.errors import HostError, host_errors
 from agentenv_gym.storage.cache import sync
 
 INCOMING = "incoming/"
 """Where a folder store keeps objects while they are written."""
+
+RANGE_TIMEOUT_SECONDS = 8.0
+"""How long a request for a range may be silent. A guest is waiting for it."""
+
+_RANGE_ATTEMPTS = 4
+
+T = TypeVar("T")
+
+
+class Hiccup(Exception):
+    """A request failed, and may work if it is repeated."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,17 @@ class Store(Protocol):
 
     def delete(self, key: str) -> None:
         """Remove an object, if it exists."""
+
+
+def with_retries(request: Callable[[], T], doing: str) -> T:
+    for attempt in range(_RANGE_ATTEMPTS - 1):
+        with suppress(Hiccup):
+            return request()
+        time.sleep(0.25 * 2**attempt)
+    try:
+        return request()
+    except Hiccup as error:
+        raise HostError(f"cannot {doing}, in {_RANGE_ATTEMPTS} attempts: {error}") from error
 
 
 def open_store(location: str) -> Store:

@@ -1,32 +1,42 @@
-"""A VM's memory and disk as the plain files that a VMM wants: served, or written out."""
+"""A VM's memory and drives as the plain files that a VMM wants: served, or written out."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
+from filelock import FileLock
+
 from agentenv_gym.errors import HostError, SetupError
-from agentenv_gym.storage import sparse
-from agentenv_gym.storage.cache import Cache
-from agentenv_gym.storage.helper import WRITES, client
+from agentenv_gym.storage import eviction, sparse
+from agentenv_gym.storage.cache import WHOLE, Cache, sync
+from agentenv_gym.storage.helper import DISK, WRITES, Ranges, client
 from agentenv_gym.storage.sparse import Piece
 from agentenv_gym.storage.stack import Stack
 
 logger = logging.getLogger(__name__)
 
-_caches_without_fuse: set[Cache] = set()
+# A VMM may run as a user of its own. Nobody else can reach the folders that these files are in.
+_ANY_VMM = 0o666
+_caches_without_fuse: set[Path] = set()
 
 
 class Views(Protocol):
-    memory: Path
-    """To be mapped privately. It never changes."""
-    disk: Path
+    paths: dict[str, Path]
+    """A file for each stack. Only the disk may be written to."""
     alarms: list[int]
     """Descriptors that become readable when there is a `fault`."""
 
     def disk_changes(self) -> AbstractContextManager[Iterator[Piece]]:
         """Yield at least what was written since the last such block that ended without error."""
+
+    def touched(self) -> dict[str, Ranges]:
+        """Return what has been read of each stack, as far as that is known."""
+
+    def stall(self, seconds: float) -> HostError | None:
+        """Return the evidence, if any, that a store held up a read in the last `seconds`."""
 
     def fault(self) -> HostError | None:
         """Return why the files have stopped working, if they have."""
@@ -34,43 +44,68 @@ class Views(Protocol):
     def close(self) -> None: ...
 
 
-def open_views(cache: Cache, folder: Path, memory: Stack, disk: Stack, origin: Path) -> Views:
-    """Show the stacks whose layers are in a VM's `folder`. Its siblings have the same `origin`."""
-    if cache not in _caches_without_fuse:
+def can_serve(cache: Cache) -> bool:
+    return cache.root not in _caches_without_fuse and not client.fuse_problem()
+
+
+def open_views(
+    cache: Cache, folder: Path, stacks: Mapping[str, Sequence[str]], hot: Mapping[str, Ranges]
+) -> Views:
+    """Show stacks whose layers are in a VM's `folder`. The `hot` ranges will be read soon."""
+    if cache.root not in _caches_without_fuse:
         try:
             if problem := client.fuse_problem():
                 raise SetupError(problem)
-            return client.ServedFiles(cache, folder, memory.names, disk.names)
+            return client.ServedFiles(cache, folder, stacks, hot)
         except SetupError as error:
             logger.warning(
-                "Without FUSE (%s), each snapshot is written out whole to restore it.", error
+                "Without FUSE (%s), each image and snapshot is fetched and written out whole.",
+                error,
             )
-            _caches_without_fuse.add(cache)
-    return WholeFiles(cache, folder, memory, disk, origin)
+            _caches_without_fuse.add(cache.root)
+    return WholeFiles(cache, folder, stacks)
 
 
 class WholeFiles:
-    """Written out once beside the snapshot. Siblings share the memory, and clone the disk."""
+    """Each stack is written out once, into the cache. VMs share it, or clone it if it is a disk."""
 
-    def __init__(
-        self, cache: Cache, folder: Path, memory: Stack, disk: Stack, origin: Path
-    ) -> None:
-        def write_out(target: Path) -> None:
-            for name, stack in ("memory", memory), ("disk", disk):
-                sparse.write(target / name, stack.pieces(), size=stack.size)
-
-        whole = cache.build_once(origin / "whole", write_out)
-        self.memory, self.disk = folder / "whole-memory", folder / WRITES
+    def __init__(self, cache: Cache, folder: Path, stacks: Mapping[str, Sequence[str]]) -> None:
+        self.paths = {role: folder / f"whole-{role}" for role in stacks}
         self.alarms: list[int] = []
-        sparse.share(whole / "memory", self.memory)
-        sparse.copy(whole / "disk", self.disk)
+        for role, names in stacks.items():
+            _write_out(cache, folder, names, self.paths[role])
+        sparse.copy(self.paths[DISK], folder / WRITES)
+        self.paths[DISK].unlink()
+        self.paths[DISK] = folder / WRITES
+        self.paths[DISK].chmod(_ANY_VMM)
 
     @contextmanager
     def disk_changes(self) -> Iterator[Iterator[Piece]]:
-        yield sparse.read(self.disk)
+        yield sparse.read(self.paths[DISK])
+
+    def touched(self) -> dict[str, Ranges]:
+        return {}
+
+    def stall(self, seconds: float) -> HostError | None:
+        return None
 
     def fault(self) -> HostError | None:
         return None
 
     def close(self) -> None:
         """The files go with the VM's folder."""
+
+
+def _write_out(cache: Cache, folder: Path, names: Sequence[str], target: Path) -> None:
+    shared = cache.entry(WHOLE, list(names))
+    shared.parent.mkdir(mode=0o700, exist_ok=True)
+    with FileLock(shared.with_name(f"{shared.name[:2]}.lock")):
+        with suppress(FileNotFoundError):
+            sparse.share(shared, target)
+            return
+        stack = Stack.open(cache, folder, names)
+        eviction.make_room(cache, sum(layer.stored_bytes for layer in stack.layers))
+        sparse.write(target, stack.pieces(), size=stack.size)
+        target.chmod(_ANY_VMM)
+        sync(target)
+        os.link(target, shared)

@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import google_crc32c
 import lz4.block
+import numpy as np
 import zstandard
 
 from agentenv_gym.errors import HostError
@@ -24,14 +25,28 @@ _MAX_BLOCK_BYTES = 1 << 24
 _FETCH_BYTES = 8 << 20
 
 
+class Damaged(HostError):
+    """The bytes are not those that were written."""
+
+
 class Algorithm(IntEnum):
     LZ4 = 1
     ZSTD = 2
 
 
+def is_zfile(start: bytes) -> bool:
+    return start.startswith(_MAGIC)
+
+
 def write(
-    source: BinaryIO, target: BinaryIO, algorithm: Algorithm = Algorithm.ZSTD, block: int = 1 << 16
+    source: BinaryIO,
+    target: BinaryIO,
+    algorithm: Algorithm = Algorithm.ZSTD,
+    block: int = 1 << 16,
+    label: bytes = b"",
 ) -> None:
+    """Compress a file. The `label` goes between the index and the trailer, which others ignore."""
+
     def header(flags: int, index_offset: int, entries: int, size: int) -> bytes:
         fields = flags | _IS_DATA_FILE, index_offset, entries, size, block, algorithm, 0, True
         return _HEADER.pack(_MAGIC, _HEADER.size, *fields).ljust(_HEADER_BYTES, b"\0")
@@ -46,14 +61,16 @@ def write(
             packed = lz4.block.compress(data, store_size=False)
         lengths.append(target.write(packed + _checksum(packed)))
         size += len(data)
-    target.write(struct.pack(f"<{len(lengths)}I", *lengths))
+    target.write(struct.pack(f"<{len(lengths)}I", *lengths) + label)
     target.write(header(_IS_SEALED, _HEADER_BYTES + sum(lengths), len(lengths), size))
 
 
 class Reader:
     """Reads the original file through `fetch(offset, count)`, which reads the compressed one."""
 
-    def __init__(self, fetch: Callable[[int, int], bytes], stored_bytes: int, name: str) -> None:
+    def __init__(
+        self, fetch: Callable[[int, int], bytes], stored_bytes: int, name: str, label: bytes = b""
+    ) -> None:
         self._fetch, self._name = fetch, name
         start = stored_bytes - _HEADER_BYTES
         if start < _HEADER_BYTES:
@@ -71,13 +88,14 @@ class Reader:
             raise self._damage("it has no valid trailer")
         self.size: int = size
         self._block: int = block
-        self._algorithm, self._has_checksums = algorithm, checked
-        lengths = struct.unpack(
-            f"<{entries}I", fetch(index_offset, 4 * entries) if entries else b""
-        )
-        self._offsets = list(itertools.accumulate(lengths, initial=_HEADER_BYTES))
-        if self._offsets[-1] > index_offset or 0 in lengths:
+        self._algorithm = algorithm
+        self.has_checksums: bool = checked
+        lengths = np.frombuffer(fetch(index_offset, 4 * entries) if entries else b"", "<u4")
+        self._offsets = np.cumsum(np.insert(lengths.astype(np.int64), 0, _HEADER_BYTES))
+        if self._offsets[-1] > index_offset or not lengths.all():
             raise self._damage("its index is not valid")
+        if label and fetch(start - len(label), len(label)) != label:
+            raise self._damage("its contents do not match its name")
 
     def read(self, offset: int, count: int) -> bytes:
         """Fetch only the blocks that hold this range."""
@@ -85,9 +103,10 @@ class Reader:
         if offset >= end:
             return b""
         first, last = offset // self._block, -(-end // self._block)
-        base = self._offsets[first]
-        packed = self._fetch(base, self._offsets[last] - base)
-        spans = enumerate(itertools.pairwise(self._offsets[first : last + 1]), start=first)
+        offsets = self._offsets[first : last + 1].tolist()
+        base = offsets[0]
+        packed = self._fetch(base, offsets[-1] - base)
+        spans = enumerate(itertools.pairwise(offsets), start=first)
         data = b"".join(self._unpack(n, packed[a - base : b - base]) for n, (a, b) in spans)
         return data[offset - first * self._block : end - first * self._block]
 
@@ -95,7 +114,7 @@ class Reader:
         return (self.read(offset, _FETCH_BYTES) for offset in range(0, self.size, _FETCH_BYTES))
 
     def _unpack(self, number: int, packed: bytes) -> bytes:
-        if self._has_checksums:
+        if self.has_checksums:
             packed, checksum = packed[: -_CHECKSUM.size], packed[-_CHECKSUM.size :]
             if checksum != _checksum(packed):
                 raise self._damage(f"block {number} fails its checksum")
@@ -111,8 +130,8 @@ class Reader:
             raise self._damage(f"block {number} has the wrong length")
         return data
 
-    def _damage(self, what: str) -> HostError:
-        return HostError(f"the layer {self._name} is damaged: {what}")
+    def _damage(self, what: str) -> Damaged:
+        return Damaged(f"the layer {self._name} is damaged: {what}")
 
 
 def _checksum(data: bytes) -> bytes:

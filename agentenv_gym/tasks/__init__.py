@@ -1,6 +1,6 @@
 """Tasks in Harbor's folder format, and their grading."""
 
-from agentenv_gym.tasks.grading import Grade
+from agentenv_gym.tasks.grade import Grade
 from agentenv_gym.tasks.suites import load_tasks
 from agentenv_gym.tasks.task import Task
 

@@ -1,5 +1,6 @@
 """One task, read from its folder."""
 
+import codecs
 import functools
 import tomllib
 from collections.abc import Mapping
@@ -10,8 +11,9 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from agentenv_gym.errors import InvalidTask
+from agentenv_gym.images.dockerfile import DOCKERFILE
 from agentenv_gym.sandbox.files import Entry, host_tree
-from agentenv_gym.tasks.config import UNSUPPORTED_FIELDS, UNSUPPORTED_FILES, TaskConfig
+from agentenv_gym.tasks.config import COMPOSE_FILES, UNSUPPORTED_FIELDS, TaskConfig
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,22 @@ class Task:
     @classmethod
     def _load(cls, folder: Path) -> Self:
         config = _read_config(folder / "task.toml")
-        for name in UNSUPPORTED_FILES:
-            if (folder / name).exists():
-                raise InvalidTask(f"{folder / name}: this release has only the default image")
+        for path in (folder / x / name for x in ("environment", "tests") for name in COMPOSE_FILES):
+            if path.exists():
+                raise InvalidTask(f"{path}: Docker Compose is not supported")
         instruction = _read_text(folder / "instruction.md").strip()
         if not instruction:
             raise InvalidTask(f"{folder / 'instruction.md'} is empty")
         return cls(folder.name, instruction, config.metadata, folder.resolve(), config)
+
+    @property
+    def _toml(self) -> Path:
+        return self._folder / "task.toml"
+
+    def _has_own_grader(self) -> bool:
+        """Tell whether the grader's VM has another template than the policy's."""
+        verifier, dockerfile = self._config.verifier, self._folder / "tests" / DOCKERFILE
+        return verifier.is_separate and bool(verifier.environment or dockerfile.exists())
 
     def _solution(self) -> str:
         return _read_text(self._folder / "solution" / "solve.sh")
@@ -50,7 +61,7 @@ class Task:
             entries = host_tree(self._folder / name)
         except OSError as error:
             raise InvalidTask(f"cannot read task {self.id!r}: {error}") from error
-        return [_unix_script(x) if x.path in ("setup.sh", "test.sh") else x for x in entries]
+        return [_unix_script(x) if x.path.endswith(".sh") and x.data else x for x in entries]
 
 
 def _unix_script(entry: Entry) -> Entry:
@@ -68,10 +79,14 @@ def _read_config(path: Path) -> TaskConfig:
         problem = error.errors()[0]
         name, reason = ".".join(map(str, problem["loc"])), problem["msg"]
         reason = reason.removeprefix("Value error, ")
-        raise InvalidTask(f"{path}: {name} = {problem['input']!r}: {reason}") from None
-    for name in UNSUPPORTED_FIELDS:
+        given = "" if isinstance(problem["input"], dict) else f" = {problem['input']!r}"
+        raise InvalidTask(f"{path}: {name}{given}: {reason}") from None
+    for name, what in UNSUPPORTED_FIELDS.items():
         if functools.reduce(_member, name.split("."), table):
-            raise InvalidTask(f"{path}: {name} is not supported by this release")
+            raise InvalidTask(f"{path}: {name}: {what} are not supported")
+    for environment in filter(None, (config.environment, config.verifier.environment)):
+        if environment.os != "linux":
+            raise InvalidTask(f"{path}: environment.os: Windows is not supported")
     return config
 
 
@@ -81,7 +96,9 @@ def _member(table: Any, key: str) -> Any:
 
 def _read_text(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig")
+        with path.open("rb") as file:
+            is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        return path.read_text("utf-16" if is_wide else "utf-8-sig")
     except OSError as error:
         raise InvalidTask(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -13,9 +13,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from agentenv_gym import vmm
 from agentenv_gym.errors import AgentEnvError, HostError, SetupError
 from agentenv_gym.sandbox import Snapshot
-from agentenv_gym.sandbox.repository import Repository
 from agentenv_gym.sandbox.snapshot import arrivals
 from agentenv_gym.settings import Settings
+from agentenv_gym.storage.repository import Repository
 from agentenv_gym.vector.worker import Outcome, Surroundings
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self.home: str = ray.get_runtime_context().get_node_id()
         self._settings = settings
-        self._surroundings = Surroundings.here()
+        self._surroundings = Surroundings.here(settings)
         self._couriers: dict[str, Any] = {}
         self._platform: frozenset[tuple[str, str]] | None = None
         self._uploads: dict[str, Any] = {}

@@ -15,8 +15,11 @@ import cloudpickle
 
 from agentenv_gym import vmm
 from agentenv_gym.errors import AgentEnvError, InvalidState
-from agentenv_gym.settings import PREFIX
+from agentenv_gym.images import catalog
+from agentenv_gym.settings import PREFIX, Settings
 from agentenv_gym.storage import scratch
+from agentenv_gym.storage.registry import LOGIN_VARIABLES
+from agentenv_gym.tasks import grading
 from agentenv_gym.vector.slot import Heritage, Slot
 from agentenv_gym.vector.wrapper_state import AnyEnv
 
@@ -41,12 +44,15 @@ class Surroundings:
     folder: str
     import_path: list[str]
     variables: dict[str, str]
+    for_tasks: dict[str, str]
+    run_id: str
     is_home: bool = True
 
     @classmethod
-    def here(cls) -> Self:
+    def here(cls, settings: Settings) -> Self:
         variables = {name: value for name, value in os.environ.items() if _is_carried(name)}
-        return cls(os.getcwd(), sys.path.copy(), variables)
+        for_tasks = {k: v for k, v in os.environ.items() if k in settings.host_variables}
+        return cls(os.getcwd(), sys.path.copy(), variables, for_tasks, catalog.run_id)
 
     def for_another_node(self) -> Self:
         """Leave out the paths that each node has of its own."""
@@ -60,9 +66,11 @@ class Surroundings:
         is_replaced = _is_carried if self.is_home else _is_the_same_on_all_nodes
         for name in filter(is_replaced, list(os.environ)):
             del os.environ[name]
-        os.environ.update(self.variables)
-        # The driver gives any warning about the back end, once for all actors.
-        vmm.logger.setLevel(logging.ERROR)
+        os.environ.update(self.variables | self.for_tasks)
+        catalog.run_id = self.run_id
+        # The driver gives any warning about the back end or grading, once for all actors.
+        for logger in vmm.logger, grading.logger:
+            logger.setLevel(logging.ERROR)
 
 
 class Worker:
@@ -122,7 +130,10 @@ def _pickled(outcome: Outcome, index: int) -> bytes:
 
 
 def _is_carried(variable: str) -> bool:
-    return variable.startswith((PREFIX, "AWS_", "XDG_")) or variable in ("HOME", "PATH")
+    return variable.startswith((PREFIX, "AWS_", "XDG_", *LOGIN_VARIABLES)) or variable in (
+        "HOME",
+        "PATH",
+    )
 
 
 def _is_the_same_on_all_nodes(variable: str) -> bool:

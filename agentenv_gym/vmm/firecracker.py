@@ -8,15 +8,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from agentenv_gym.errors import HostError, SetupError
 from agentenv_gym.guest.protocol import VSOCK_PORT
-from agentenv_gym.host import cpu, sockets
-from agentenv_gym.network import Link
+from agentenv_gym.host import cpu, programs, sockets
+from agentenv_gym.network import TAP, Link
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage import sparse
+from agentenv_gym.storage.helper import DISK
 from agentenv_gym.storage.sparse import Piece
 from agentenv_gym.vmm import firecracker_release as release
+from agentenv_gym.vmm import jail
 from agentenv_gym.vmm.interface import (
     CONTROL_TIMEOUT_SECONDS,
     DEVICES,
@@ -31,6 +34,7 @@ _API = "api.sock"
 _VSOCK = "vsock.sock"
 # A sparse file of the pages that are not yet in a layer. A diff snapshot merges into it.
 _CHANGES = "changes"
+_SAVED_DEVICES = "saved-devices"
 _VSOCK_TIMEOUT_SECONDS = 10.0
 
 
@@ -55,25 +59,30 @@ class Firecracker:
     def boot(
         self, folder: Path, shape: Shape, kernel: Path, initramfs: Path, link: Link | None
     ) -> Vmm:
-        vmm = _FirecrackerProcess(folder)
+        vmm = _FirecrackerProcess(folder, shape)
         with vmm.starting():
-            vmm.launch(self._program)
+            vmm.launch(self._program, {"kernel": kernel, "initramfs": initramfs}, link)
             size = {"vcpu_count": shape.vcpus, "mem_size_mib": shape.memory_mib}
             vmm.request("PUT", "/machine-config", **size, track_dirty_pages=True)
-            files = {"kernel_image_path": str(kernel), "initrd_path": str(initramfs)}
+            files = {"kernel_image_path": "kernel", "initrd_path": "initramfs"}
             vmm.request("PUT", "/boot-source", **files, boot_args=self.kernel_arguments)
             # The paths are saved with the VM. Being relative, they name each clone's own files.
             for name, access in DRIVES.items():
                 flags = {"is_root_device": False, "is_read_only": access == "read-only"}
                 vmm.request("PUT", f"/drives/{name}", drive_id=name, path_on_host=name, **flags)
             vmm.request("PUT", "/vsock", guest_cid=3, uds_path=_VSOCK)
+            idle = {"amount_mib": 0, "deflate_on_oom": False}
+            vmm.request("PUT", "/balloon", **idle, free_page_reporting=True)
+            if link:
+                device = {"iface_id": "eth0", "host_dev_name": TAP, "guest_mac": link.guest_mac}
+                vmm.request("PUT", "/network-interfaces/eth0", **device)
             vmm.request("PUT", "/actions", action_type="InstanceStart")
         return vmm
 
     def restore(self, folder: Path, shape: Shape, link: Link | None) -> Vmm:
-        vmm = _FirecrackerProcess(folder)
+        vmm = _FirecrackerProcess(folder, shape)
         with vmm.starting():
-            vmm.launch(self._program)
+            vmm.launch(self._program, {name: folder / name for name in (MEMORY, DEVICES)}, link)
             memory = {"backend_type": "File", "backend_path": MEMORY}
             files = {"snapshot_path": DEVICES, "mem_backend": memory}
             vmm.request("PUT", "/snapshot/load", **files, track_dirty_pages=True)
@@ -81,13 +90,25 @@ class Firecracker:
 
 
 class _FirecrackerProcess(Vmm):
-    def launch(self, program: Path) -> None:
+    def launch(self, program: Path, files: dict[str, Path], link: Link | None) -> None:
+        """Start the process where it finds the drives and these files by their names."""
         if not sparse.has_exact_holes(self._folder):
             raise SetupError(
                 f"Firecracker's snapshots need exact sparse files, which {self._folder} lacks. "
                 "Set cache_dir to a folder on ext4, XFS or uncompressed btrfs."
             )
-        self._launch([program, "--api-sock", _API, "--level", "Warning"])
+        files = files | {name: self._folder / name for name in DRIVES}
+        if jail.can_jail(program):
+            command, self._root = jail.prepare(program, self._folder, files, DISK)
+        else:
+            command, self._root = [program], self._folder
+            for name, path in files.items():
+                if path.parent != self._folder:
+                    (self._folder / name).symlink_to(path)
+        if link:
+            enter = programs.require("nsenter", "give a VM a network")
+            command = [enter, f"--net={link.namespace.path}", *command]
+        self._launch([*command, "--api-sock", _API, "--level", "Warning"])
         deadline = time.monotonic() + CONTROL_TIMEOUT_SECONDS
         # Firecracker gives no sign when it starts to listen.
         while True:
@@ -126,10 +147,17 @@ class _FirecrackerProcess(Vmm):
 
     @contextmanager
     def saving(self, devices: Path) -> Iterator[Iterator[Piece]]:
-        files = {"snapshot_path": str(devices), "mem_file_path": _CHANGES}
+        files = {"snapshot_path": _SAVED_DEVICES, "mem_file_path": _CHANGES}
         self.request("PUT", "/snapshot/create", **files, snapshot_type="Diff")
-        yield sparse.read(self._folder / _CHANGES)
-        (self._folder / _CHANGES).unlink()
+        with self._open(_SAVED_DEVICES) as saved, self._open(_CHANGES) as changes:
+            devices.write_bytes(saved.read())
+            yield sparse.read_ranges(changes.fileno(), sparse.extents(changes.fileno()))
+        (self._root / _CHANGES).unlink()
+
+    def _open(self, name: str) -> BinaryIO:
+        """A link that was planted in the jail must not lead us out of it."""
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        return open(os.open(self._root / name, flags), "rb")
 
     def _dial(self, name: str, timeout: float) -> socket.socket:
-        return sockets.dial(self._folder, name, timeout)
+        return sockets.dial(self._root, name, timeout)

@@ -19,6 +19,7 @@ RELEASES = "https://github.com/firecracker-microvm/firecracker/releases"
 # Before 1.17, vsock hangs after a plain pause and resume.
 DEFAULT_VERSION = "1.17.0"
 _OLDEST_VERSION = (1, 17)
+_PROGRAMS = ("firecracker", "jailer")
 _PURPOSE = "install Firecracker"
 
 
@@ -77,12 +78,14 @@ def install(
         raise SetupError(f"cannot {_PURPOSE}: the checksum of {url} is {actual}, not {expected}")
     target = _installed(settings)
     with Cache(settings.cache_dir).temporary_folder() as folder:
-        binary = folder / "firecracker"
-        binary.write_bytes(_member(archive, f"release-{tag}-x86_64/{name}"))
-        binary.chmod(0o755)
-        version(binary)
+        for program in _PROGRAMS:
+            member = f"release-{tag}-x86_64/{program}-{tag}-x86_64"
+            (folder / program).write_bytes(_member(archive, member))
+            (folder / program).chmod(0o755)
+        version(folder / "firecracker")
         target.parent.mkdir(exist_ok=True)
-        binary.replace(target)
+        for program in _PROGRAMS:
+            (folder / program).replace(target.with_name(program))
     version.cache_clear()
     snapshot_format.cache_clear()
     return target

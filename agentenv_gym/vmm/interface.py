@@ -4,14 +4,14 @@ import signal
 import socket
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from agentenv_gym.errors import HostError
-from agentenv_gym.host import children
+from agentenv_gym.host import cgroups, children
 from agentenv_gym.network import Link
 from agentenv_gym.storage.sparse import Piece
 
@@ -24,8 +24,15 @@ MEMORY = "memory"
 DEVICES = "devices"
 """The state of the CPUs and devices that the VM starts from, in the VMM's own format."""
 
-KERNEL_ARGUMENTS = "console=ttyS0 quiet loglevel=1 panic=-1 pci=off cryptomgr.notests"
+KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet loglevel=1 panic=-1 pci=off cryptomgr.notests"
+    # Free memory goes back to the host in blocks of 128 KiB, and not only of 2 MiB.
+    " page_reporting.page_reporting_order=5"
+)
 CONTROL_TIMEOUT_SECONDS = 300.0
+
+# What a VMM may use beyond the guest's own share. It is ample, since a kill is taken for our fault.
+_SPARE_BYTES, _SPARE_CPUS, _SPARE_THREADS = 512 << 20, 1, 256
 
 
 @dataclass(frozen=True)
@@ -42,8 +49,8 @@ class Shape:
 class Vmm(ABC):
     """One VMM process."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, shape: Shape) -> None:
+        self._folder, self._shape = folder, shape
         self._resources = ExitStack()
         self._process: subprocess.Popen[bytes]
 
@@ -110,10 +117,20 @@ class Vmm(ABC):
             self.close()
             raise
 
-    def _launch(self, argv: Sequence[str | Path], pass_fds: Sequence[int] = ()) -> None:
+    def _launch(
+        self,
+        argv: Sequence[str | Path],
+        pass_fds: Sequence[int] = (),
+        confine: Callable[[], None] | None = None,
+    ) -> None:
+        memory, cpus = self._shape.memory_bytes + _SPARE_BYTES, self._shape.vcpus + _SPARE_CPUS
+        limit = self._resources.enter_context(cgroups.limiting(memory, cpus, _SPARE_THREADS))
         with (self._folder / "log").open("wb") as log:
-            self._process = children.spawn(argv, cwd=self._folder, log=log, pass_fds=pass_fds)
+            self._process = children.spawn(
+                argv, cwd=self._folder, log=log, pass_fds=pass_fds, confine=confine
+            )
         self._resources.callback(children.end, self._process)
+        limit(self.pid)
 
     def _wait_for_exit(self, seconds: float) -> int | None:
         # A dying process closes its sockets a moment before it has an exit status.

@@ -5,14 +5,15 @@ privately and saves only its devices, and we read the changed pages out of the p
 """
 
 import functools
+import os
 import re
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from agentenv_gym.errors import HostError, SetupError
-from agentenv_gym.host import cpu, programs
+from agentenv_gym.host import cpu, linux, privileges, programs
 from agentenv_gym.network import Link
 from agentenv_gym.storage.sparse import Piece
 from agentenv_gym.vmm.interface import (
@@ -62,15 +63,15 @@ class Qemu:
     ) -> Vmm:
         # Under emulation the kernel's own calibration of the counter can hang.
         arguments = f"{self.kernel_arguments} tsc_early_khz={cpu.tsc_khz()}"
-        options = ["-kernel", str(kernel), "-initrd", str(initramfs), "-append", arguments]
-        vmm = _QemuProcess(folder, shape)
+        vmm = _QemuProcess(folder, shape, link)
         with vmm.starting():
-            vmm.launch([self._program, *options, "-serial", "stdio"])
+            files = ["-kernel", vmm.hand_over(kernel), "-initrd", vmm.hand_over(initramfs)]
+            vmm.launch([self._program, *files, "-append", arguments, "-serial", "stdio"])
             vmm.resume()
         return vmm
 
     def restore(self, folder: Path, shape: Shape, link: Link | None) -> Vmm:
-        vmm = _QemuProcess(folder, shape)
+        vmm = _QemuProcess(folder, shape, link)
         sender, receiver = socket.socketpair()
         with sender, receiver, vmm.starting():
             descriptor = receiver.fileno()
@@ -91,9 +92,16 @@ def version(program: str) -> str:
 
 
 class _QemuProcess(Vmm):
-    def __init__(self, folder: Path, shape: Shape) -> None:
-        super().__init__(folder)
-        self._shape = shape
+    """It runs as a user that can open none of our files by name, so it is handed each one."""
+
+    def __init__(self, folder: Path, shape: Shape, link: Link | None) -> None:
+        super().__init__(folder, shape)
+        self._link = link
+        self._handed: list[int] = []
+        self._closing = self._resources.enter_context(ExitStack())
+
+    def hand_over(self, path: Path) -> str:
+        return f"/proc/self/fd/{self._pass(os.open(path, os.O_PATH))}"
 
     def launch(self, argv: Sequence[str], pass_fds: Sequence[int] = ()) -> None:
         control, their_control = socket.socketpair()
@@ -101,9 +109,15 @@ class _QemuProcess(Vmm):
         self._resources.enter_context(control)
         self._resources.enter_context(self._agent)
         self._qmp = Qmp(control)
-        with their_control, their_agent:
-            theirs = their_control.fileno(), their_agent.fileno()
-            self._launch([*argv, *_FIXED_OPTIONS, *self._devices(*theirs)], [*theirs, *pass_fds])
+        self._saved_devices = os.memfd_create(DEVICES)
+        self._resources.callback(os.close, self._saved_devices)
+        with self._closing:
+            theirs = self._pass(their_control.detach()), self._pass(their_agent.detach())
+            unprivileged = [programs.require("setpriv", "start a VM"), *privileges.dropping()]
+            command = [*unprivileged, *argv, *_FIXED_OPTIONS, *self._devices(*theirs)]
+            # QEMU gives freed memory back by punching holes in the file that its siblings map.
+            handed = [*self._handed, self._saved_devices, *pass_fds]
+            self._launch(command, handed, confine=linux.disarm_fallocate)
         self._qmp.execute("qmp_capabilities")
         self._memory = PrivateMapping(self.pid, self._folder / MEMORY, self._shape.memory_bytes)
 
@@ -128,12 +142,15 @@ class _QemuProcess(Vmm):
 
     @contextmanager
     def saving(self, devices: Path) -> Iterator[Iterator[Piece]]:
-        self._qmp.execute("xen-save-devices-state", filename=str(devices), live=False)
+        saved = Path(f"/proc/self/fd/{self._saved_devices}")
+        self._qmp.execute("xen-save-devices-state", filename=str(saved), live=False)
+        devices.write_bytes(saved.read_bytes())
+        # A page that the guest has freed is the file's again. What a free page holds is never read.
         yield self._memory.changes()
 
     @property
     def backlog_bytes(self) -> int:
-        # A page that was written once stays private.
+        # A page that was written once stays private, until the guest frees it.
         return self._memory.private_bytes
 
     def host_fault(self) -> HostError | None:
@@ -149,16 +166,27 @@ class _QemuProcess(Vmm):
         return None
 
     def _devices(self, control: int, agent: int) -> list[str]:
-        size = f"{self._shape.memory_mib}M"
-        memory = f"id=ram,size={size},mem-path={MEMORY},share=off,merge=off"
+        size, file = f"{self._shape.memory_mib}M", self.hand_over(self._folder / MEMORY)
+        memory = f"id=ram,size={size},mem-path={file},share=off,merge=off"
         options = f"""
             -smp {self._shape.vcpus} -m {size} -object memory-backend-file,{memory}
             -chardev socket,id=control,fd={control} -mon chardev=control,mode=control
             -chardev socket,id=agent,fd={agent}
             -device virtio-serial-device,max_ports=2 -device virtserialport,chardev=agent
+            -device virtio-balloon-device,free-page-reporting=on
         """
         for name, access in DRIVES.items():
             mode = "readonly=on" if access == "read-only" else "cache=unsafe,werror=stop"
-            options += f" -drive id={name},file={name},format=raw,if=none,file.locking=off,{mode}"
-            options += f" -device virtio-blk-device,drive={name}"
+            file = self.hand_over(self._folder / name)
+            options += f" -drive id={name},file={file},format=raw,if=none,file.locking=off,{mode}"
+            # Both of these would be done with fallocate.
+            options += f" -device virtio-blk-device,drive={name},discard=off,write-zeroes=off"
+        if self._link:
+            options += f" -netdev tap,id=link,fd={self._pass(self._link.open_tap())}"
+            options += f" -device virtio-net-device,netdev=link,mac={self._link.guest_mac}"
         return options.split()
+
+    def _pass(self, descriptor: int) -> int:
+        self._closing.callback(os.close, descriptor)
+        self._handed.append(descriptor)
+        return descriptor

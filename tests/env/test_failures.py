@@ -60,7 +60,7 @@ def test_a_stopped_vmm_is_ours(env, monkeypatch):
 
 
 def test_a_killed_graders_vm_is_ours(env, monkeypatch):
-    start = env._templates.start
+    start = env._templates.start_grader
 
     def start_and_kill(task):
         grader = start(task)
@@ -68,7 +68,7 @@ def test_a_killed_graders_vm_is_ours(env, monkeypatch):
         return grader
 
     with monkeypatch.context() as patch:
-        patch.setattr(env._templates, "start", start_and_kill)
+        patch.setattr(env._templates, "start_grader", start_and_kill)
         assert_ours(env.step("submit"), "signal 9")
 
 

@@ -18,10 +18,10 @@ def test_a_missing_build_tool_is_named_with_its_package(tmp_path, monkeypatch, p
     locate = programs.locate
     monkeypatch.setattr(programs, "locate", lambda name: None if name == program else locate(name))
     with pytest.raises(SetupError, match=f"{program} is missing. Run: .*apt-get install {package}"):
-        Sandbox(cache_dir=tmp_path, backend="qemu")
+        Sandbox(cache_dir=tmp_path, store=tmp_path / "store", backend="qemu")
 
 
 def test_a_failed_download_shows_why_and_caches_nothing(tmp_path, offline):
     with pytest.raises(SetupError, match=r"(?s)cannot build the guest: mmdebstrap exited.*apt-get"):
-        Sandbox(cache_dir=tmp_path, backend="qemu")
-    assert [path for path in tmp_path.glob("*/*") if path.is_dir() and any(path.iterdir())] == []
+        Sandbox(cache_dir=tmp_path / "cache", store=tmp_path / "store", backend="qemu")
+    assert [x for x in tmp_path.glob("cache/*/*") if x.is_dir() and any(x.iterdir())] == []

@@ -8,9 +8,11 @@ import threading
 import time
 
 import pytest
+from agentenv_gym.sandbox.bundle import Manifest
+from agentenv_gym.sandbox.collection import collect_cache, collect_store
+from agentenv_gym.storage.repository import Repository
 
 from agentenv_gym import HostError, IncompatibleSnapshot, Sandbox, Snapshot, SnapshotNotFound
-from agentenv_gym.sandbox.repository import Repository
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage import lease
 from agentenv_gym.storage.store import open_store
@@ -31,7 +33,7 @@ def saving(box, store):
     snapshot = box.snapshot()
     with (
         snapshot._opened() as bundle,
-        Sandbox._from_bundle(bundle, Settings.load(store=store)) as it,
+        Sandbox._from(bundle, Settings.load(store=store)) as it,
     ):
         snapshot.delete()
         yield it
@@ -61,7 +63,7 @@ def test_a_template_in_s3_is_built_once_for_all_caches(s3, new_cache, roomy):
     look = "stat -c %y /etc/hosts"
     with Sandbox(store=s3, cache_dir=new_cache) as first:
         booted_at = output(first, look)
-    repository(s3).collect_store()
+    collect_store(repository(s3))
     with Sandbox(store=s3, cache_dir=roomy / "empty") as second:
         assert output(second, look) == booted_at
 
@@ -75,17 +77,20 @@ def test_collection_takes_only_what_nothing_needs(saving, store, roomy):
     child.persist()
     parent.delete()
     child._discard()
-    assert 0 < repository(store).collect_store() < 1 << 20
+    assert 0 < collect_store(repository(store)) < 1 << 20
     with Sandbox.restore(child, cache_dir=roomy / "cache") as running:
         child.delete()
         collector = repository(store, cache_dir=roomy / "cache")
-        assert collector.collect_store() > 50 << 20
-        assert (collector.collect_cache(), stored_layers(store)) == (0, set())
+        collect_store(collector)
+        assert stored_layers(store) == {x.stem for x in running._machine._folder.glob("*.remote")}
+        collect_cache(collector)
+        assert output(running, "curl --version")
         again = running.snapshot()
         again.persist()
         assert output(running, "echo $value") == "kept\n"
         again.delete()
-    assert collector.collect_cache() > 300 << 20
+    assert collect_store(collector) > 50 << 20 and stored_layers(store) == set()
+    assert collect_cache(collector) > 0
     assert list((roomy / "cache" / "layers").glob("?" * 64)) == []
 
 
@@ -99,7 +104,7 @@ def test_a_collection_and_an_upload_never_overlook_each_other(saving, store):
         upload.start()
         upload.join(2)
         assert upload.is_alive() and stored_layers(store) == before
-        assert repository(store).collect_store() < 1 << 20
+        assert collect_store(repository(store)) < 1 << 20
     upload.join()
     with second._opened() as bundle:
         assert stored_layers(store) == bundle.manifest.digests()
@@ -143,7 +148,7 @@ def test_collection_stops_at_a_manifest_that_it_cannot_read(store):
     objects.put("layers/a", io.BytesIO(b"needed by a later release"))
     objects.put("snapshots/b", io.BytesIO(b'{"format": 2}'))
     with pytest.raises(IncompatibleSnapshot):
-        repository(store).collect_store()
+        collect_store(repository(store))
     assert stored_layers(store) == {"a"}
 
 
@@ -153,12 +158,12 @@ def test_a_shared_snapshot_ends_with_its_owner_unless_persisted(saving, store):
         for snapshot in kept, dropped:
             snapshot._share(owner.key)
             snapshot._discard()
-        repository(store).collect_store()
+        collect_store(repository(store))
         kept.persist()
         assert {kept, dropped} <= set(Snapshot.list(store=store))
     with pytest.raises(SnapshotNotFound):
         Sandbox.restore(dropped)
-    repository(store).collect_store()
+    collect_store(repository(store))
     assert [each.key for each in open_store(store).list("snapshots/")] == [f"snapshots/{kept.id}"]
 
 
@@ -174,15 +179,16 @@ def test_s3_going_away_and_coming_back(saving, store, s3_server):
         assert output(saving, "echo $value") == "kept\n"
     finally:
         s3_server.start()
-    assert repository(store).manifests("snapshots/") == {}
+    assert repository(store).read_all("snapshots/", Manifest) == {}
     snapshot.persist()
-    assert list(repository(store).manifests("snapshots/")) == [snapshot.id]
+    assert list(repository(store).read_all("snapshots/", Manifest)) == [snapshot.id]
 
 
 WORKER = """
     import itertools, sys
     from agentenv_gym import Sandbox
-    from agentenv_gym.sandbox.repository import Repository
+    from agentenv_gym.sandbox.collection import collect_store
+    from agentenv_gym.storage.repository import Repository
     from agentenv_gym.storage import lease
     lease.LIFE_SECONDS = 6
     box = Sandbox.restore(sys.argv[1], store=sys.argv[2])
@@ -193,7 +199,7 @@ WORKER = """
         snapshot.persist()
         if number % 2:
             snapshot.delete()
-            Repository(box._settings).collect_store()
+            collect_store(Repository(box._settings))
         else:
             print(snapshot.id)
 """
@@ -212,8 +218,8 @@ def test_sigkill_at_random_points_loses_nothing_durable(saving, store, roomy, mo
                 assert worker.poll() is None
                 worker.kill()
                 durable.update(worker.stdout.read().split())
-    repository(store).collect_store()
-    listed = repository(store).manifests("snapshots/")
+    collect_store(repository(store))
+    listed = repository(store).read_all("snapshots/", Manifest)
     assert durable <= listed.keys()
     for name in listed.keys() - {root.id}:
         with Sandbox.restore(name, store=store, cache_dir=roomy / "cache") as box:

@@ -79,7 +79,7 @@ def test_a_truncated_layer_is_refused(tmp_path, kept):
     lsmt.write(path, 1 << 20, [(0, b"a" * 8192)])
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(HostError, match="damaged"):
-        lsmt.Layer(path)
+        lsmt.Layer(lsmt.LocalFile(path))
 
 
 @given(writes(512), st.lists(writes(100), max_size=4), st.integers(0, SIZE), st.integers(0, SIZE))

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from agentenv_gym import HostError
 from agentenv_gym.host import programs
 from agentenv_gym.storage import sparse, zfile
-from agentenv_gym.storage.lsmt import Layer
+from agentenv_gym.storage.lsmt import Layer, LocalFile
 from agentenv_gym.storage.stack import Stack
-from tests.support import ROOT
+from tests import oci
 
-HELLO = ROOT.parent / "shared/data/overlaybd-hello/blobs/sha256"
+HELLO = oci.HELLO / "blobs/sha256"
 algorithms = st.sampled_from(zfile.Algorithm)
 
 
@@ -61,12 +61,9 @@ def test_a_layer_that_overlaybd_itself_wrote(tmp_path):
     with tarfile.open(max(HELLO.iterdir(), key=lambda path: path.stat().st_size)) as tar:
         packed = tar.extractfile("overlaybd.commit").read()
     (tmp_path / "layer").write_bytes(b"".join(reader(packed)))
-    stack = Stack([Layer(tmp_path / "layer")])
+    stack = Stack([Layer(LocalFile(tmp_path / "layer"))])
     sparse.write(tmp_path / "disk", stack.pieces(), size=stack.size)
     command = [programs.locate("debugfs"), "-R", "cat /hello", tmp_path / "disk"]
     hello = subprocess.check_output(command, stderr=subprocess.DEVNULL)
     assert stack.size == 64 << 30
-    assert (
-        hashlib.sha256(hello).hexdigest()
-        == "d3f7d10e296e5c626ea78539cb38cd8dffd043bea3627da35ce3b20c0ac68014"
-    )
+    assert hashlib.sha256(hello).hexdigest() == oci.HELLO_SHA256

@@ -36,13 +36,24 @@ def test_wrong_sources_are_named(tasks, tmp_path):
     [
         ({"toml": "= 1"}, "task.toml is not valid TOML"),
         ({"toml": '[environment]\ncpus = "x"'}, "task.toml: environment.cpus = 'x'"),
-        ({"toml": 'artifacts = ["answer"]'}, "artifacts.0 = 'answer': must be an absolute path"),
+        (
+            {"toml": 'artifacts = ["answer"]'},
+            "artifacts.0.source = 'answer': must be an absolute path",
+        ),
         ({"toml": 'artifacts = ["/logs"]'}, "must not overlap the grader's /logs/verifier"),
         ({"toml": 'artifacts = ["//tests/x"]'}, "must not overlap the grader's /tests"),
-        ({"toml": '[environment]\ndocker_image = "x"'}, "docker_image is not supported"),
-        ({"environment/Dockerfile": "FROM x"}, "Dockerfile: this release has only the default"),
+        ({"toml": '[environment]\nmemory = "lots"'}, "environment.memory = 'lots': must be a size"),
+        ({"toml": '[environment]\nmemory = "1G"\nmemory_mb = 5'}, "memory and memory_mb differ"),
+        ({"toml": "[environment]\ngpus = 1"}, "environment.gpus: GPUs are not supported"),
+        ({"toml": '[environment]\nos = "Windows"'}, "Windows is not supported"),
+        ({"toml": '[[steps]]\nname = "a"'}, "several steps are not supported"),
+        ({"environment/docker-compose.yaml": ""}, "compose.yaml: Docker Compose is not supported"),
+        (
+            {"toml": '[verifier.env]\nA = "${HOME}"'},
+            "verifier.env.A asks for HOME, which is not in",
+        ),
+        ({"toml": '[environment.env]\nA = "${HOME}"'}, "environment.env.A asks for HOME"),
         ({"instruction": " \n"}, "instruction.md is empty"),
-        ({"toml": ""}, "grades only in a separate VM"),
     ],
 )
 def test_a_broken_task_names_the_file_and_the_field(tmp_path, files, message):

@@ -11,6 +11,7 @@ import pytest
 from agentenv_gym import InvalidArgument, SetupError
 from agentenv_gym.settings import Settings
 from agentenv_gym.vmm import firecracker_release as release
+from agentenv_gym.vmm import jail
 
 
 def program(version):
@@ -34,9 +35,10 @@ def publish(tmp_path):
         archive = tmp_path / "download" / f"v{version}" / f"{name}.tgz"
         archive.parent.mkdir(parents=True)
         with tarfile.open(archive, "w:gz") as tar:
-            member = tarfile.TarInfo(f"release-v{version}-x86_64/{name}")
-            member.size = len(program(version))
-            tar.addfile(member, io.BytesIO(program(version)))
+            for each in "firecracker", "jailer":
+                member = tarfile.TarInfo(f"release-v{version}-x86_64/{each}-v{version}-x86_64")
+                member.size = len(program(version))
+                tar.addfile(member, io.BytesIO(program(version)))
         digest = hashlib.sha256(archive.read_bytes()).hexdigest()
         archive.with_suffix(".tgz.sha256.txt").write_text(f"{digest}  {archive.name}\n")
         return f"http://127.0.0.1:{server.server_port}", archive
@@ -54,6 +56,7 @@ def test_a_release_is_installed_and_then_found(settings, publish):
     installed = release.install(settings, releases_url=url)
     assert release.require(settings) == installed
     assert installed.read_bytes() == program("1.17.0")
+    assert jail.jailer_for(installed) == installed.with_name("jailer")
 
 
 def test_an_altered_archive_is_not_installed(settings, publish):

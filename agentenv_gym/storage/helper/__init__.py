@@ -1,11 +1,13 @@
 """The node's file helper, which shows layer stacks to VMMs as plain files, through FUSE.
 
 There is one for each cache folder. The first client starts it, and it exits soon after its last.
-A client holds one connection for each VM, and sends one JSON object a line:
+A client holds one connection for each VM, and sends one JSON object a line, whose "ask" is:
 
-    {"folder", "memory", "disk"}  opens the VM's stacks    -> {"memory", "disk"}, the files' names
-    {"ask": "written"}            the disk's changed ranges -> {"ranges"}
-    {"ask": "forget"}             those have been saved     -> {}
+    open       show the VM's "stacks", whose layers are in "folder"    -> {"names"} of the files
+    written    which ranges of the disk have changed?                  -> {"ranges"}
+    forget     those have been saved                                   -> {}
+    touched    which ranges of each stack have been read?              -> {"ranges"}
+    stalled    was a read held up in the last "seconds"?               -> {"stalled"}
 
 The helper speaks unasked only to send {"error"}, when it could not serve one of the VM's files.
 """
@@ -14,5 +16,9 @@ VERSION = 1
 LOCK = "lock"
 MOUNT = "files"
 SOCKET = "socket"
+DISK = "disk"
+"""The one stack that a VM writes to."""
 WRITES = "disk-writes"
 """The sparse file, in the VM's folder, that takes the disk's writes."""
+
+Ranges = list[tuple[int, int]]

@@ -1,27 +1,23 @@
 """The helper's process. It is given its folder, and prints its id once it can serve."""
 
-import hashlib
-import json
 import os
 import resource
-import secrets
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from filelock import FileLock, Timeout
 
-from agentenv_gym.errors import HostError
-from agentenv_gym.storage.helper import LOCK, MOUNT, SOCKET, WRITES
-from agentenv_gym.storage.helper.disk import CopyOnWriteDisk
+from agentenv_gym.storage.helper import LOCK, MOUNT, SOCKET
 from agentenv_gym.storage.helper.filesystem import FileSystem
-from agentenv_gym.storage.stack import Stack
+from agentenv_gym.storage.helper.session import Session
 
+# Reads that wait for a store must not hold up those of other VMs.
+_THREADS = 256
 _LINGER_SECONDS = 4.0
 
 
@@ -40,7 +36,15 @@ def main(home: Path) -> None:
     mount = str(home / MOUNT)
     # Root's VMMs run as other users. They get their own files alone, since `home` is private.
     options = {"allow_other": True} if os.geteuid() == 0 else {}
-    mfusepy.FUSE(files, mount, raw_fi=True, foreground=True, fsname="agentenv", **options)
+    mfusepy.FUSE(
+        files,
+        mount,
+        raw_fi=True,
+        foreground=True,
+        fsname="agentenv",
+        max_threads=_THREADS,
+        **options,
+    )
 
 
 def _accept(home: Path, files: FileSystem) -> NoReturn:
@@ -55,7 +59,7 @@ def _accept(home: Path, files: FileSystem) -> NoReturn:
     while True:
         try:
             connection, _ = listener.accept()
-            clients.append(threading.Thread(target=_serve, args=(connection, files), daemon=True))
+            clients.append(threading.Thread(target=Session(connection, files).serve, daemon=True))
             clients[-1].start()
             was_idle = False
         except TimeoutError:
@@ -73,47 +77,6 @@ def _try_to_exit(home: Path) -> None:
             _unmount(home)
         finally:
             os._exit(0)
-
-
-def _serve(connection: socket.socket, files: FileSystem) -> None:
-    def send(**message: Any) -> None:
-        with suppress(OSError):
-            connection.sendall(json.dumps(message).encode() + b"\n")
-
-    def alarm(reason: str) -> None:
-        send(error=reason)
-        with suppress(OSError):
-            connection.shutdown(socket.SHUT_WR)
-
-    with connection, connection.makefile("rb") as lines, ExitStack() as shown:
-        try:
-            for request in map(json.loads, lines):
-                if "folder" in request:
-                    disk, names = _show(request, files, alarm, shown)
-                    send(**names)
-                elif request["ask"] == "written":
-                    send(ranges=disk.unsaved_ranges())
-                else:
-                    disk.mark_saved()
-                    send()
-        except (OSError, HostError) as error:
-            alarm(str(error))
-
-
-def _show(
-    request: dict[str, Any], files: FileSystem, alarm: Callable[[str], None], shown: ExitStack
-) -> tuple[CopyOnWriteDisk, dict[str, str]]:
-    folder = Path(request["folder"])
-    memory = Stack.open(folder, request["memory"])
-    disk = CopyOnWriteDisk(Stack.open(folder, request["disk"]), folder / WRITES)
-    shown.enter_context(closing(disk))
-    names = {
-        "memory": f"memory-{hashlib.sha256(''.join(memory.names).encode()).hexdigest()}",
-        "disk": f"disk-{secrets.token_hex(8)}",
-    }
-    shown.enter_context(files.showing(names["memory"], memory, alarm))
-    shown.enter_context(files.showing(names["disk"], disk, alarm))
-    return disk, names
 
 
 def _unmount(home: Path) -> None:

@@ -8,7 +8,7 @@ import select
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,9 @@ import agentenv_gym.errors
 from agentenv_gym.errors import HostError, SetupError
 from agentenv_gym.host import programs, sockets
 from agentenv_gym.storage import sparse
-from agentenv_gym.storage.cache import Cache
-from agentenv_gym.storage.helper import LOCK, MOUNT, SOCKET, VERSION, WRITES
+from agentenv_gym.storage.cache import HELPERS, Cache
+from agentenv_gym.storage.helper import LOCK, MOUNT, SOCKET, VERSION, WRITES, Ranges
+from agentenv_gym.storage.registry import LOGIN_VARIABLES
 from agentenv_gym.storage.sparse import Piece
 
 _PATIENCE_SECONDS = 120.0
@@ -38,28 +39,36 @@ def fuse_problem() -> str | None:
 
 
 def home_of(cache: Cache) -> Path:
-    """A mount is seen only in its own namespace, so each of those has a helper."""
-    return cache.root / "helpers" / f"{VERSION}-{os.stat('/proc/self/ns/mnt').st_ino}"
+    """Clients share a helper if they see the same mounts and network, and have the same logins."""
+    namespaces = [os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("mnt", "net")]
+    logins = {k: v for k, v in os.environ.items() if k.startswith(("AWS_", *LOGIN_VARIABLES))}
+    return cache.entry(HELPERS, [VERSION, namespaces, logins])
 
 
 class ServedFiles:
     """Raises `SetupError` if the helper cannot mount."""
 
     def __init__(
-        self, cache: Cache, folder: Path, memory: Sequence[str], disk: Sequence[str]
+        self,
+        cache: Cache,
+        folder: Path,
+        stacks: Mapping[str, Sequence[str]],
+        hot: Mapping[str, Ranges],
     ) -> None:
         self._folder = folder
         self._error = ""
         home = home_of(cache)
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # The helper takes the same lock to exit, so it cannot do so between our two steps.
-        with FileLock(home / LOCK), ExitStack() as undo:
-            self._connection = undo.enter_context(_connect(home) or _start(home))
-            self._replies = undo.enter_context(self._connection.makefile("rb"))
-            names = self._ask(folder=str(folder), memory=memory, disk=disk)
+        where = {"cache": str(cache.root), "limit": cache.limit_bytes, "folder": str(folder)}
+        with ExitStack() as undo:
+            # The helper takes the same lock to exit, so it cannot do so before it has answered.
+            with FileLock(home / LOCK, poll_interval=0.002):
+                self._connection = undo.enter_context(_connect(home) or _start(home))
+                self._replies = undo.enter_context(self._connection.makefile("rb"))
+                self._ask(ask="touched")
+            names = self._ask(ask="open", stacks=stacks, hot=hot, **where)["names"]
             self._resources = undo.pop_all()
-        self.memory: Path = home / MOUNT / names["memory"]
-        self.disk: Path = home / MOUNT / names["disk"]
+        self.paths: dict[str, Path] = {role: home / MOUNT / name for role, name in names.items()}
         self.alarms = [self._connection.fileno()]
 
     @contextmanager
@@ -67,6 +76,17 @@ class ServedFiles:
         with (self._folder / WRITES).open("rb", buffering=0) as writes:
             yield sparse.read_ranges(writes.fileno(), self._ask(ask="written")["ranges"])
         self._ask(ask="forget")
+
+    def touched(self) -> dict[str, Ranges]:
+        return dict(self._ask(ask="touched")["ranges"])
+
+    def stall(self, seconds: float) -> HostError | None:
+        try:
+            if self._ask(ask="stalled", seconds=seconds)["stalled"]:
+                return HostError("the VM was kept waiting for its image or snapshot to be read")
+        except HostError as error:
+            return error
+        return None
 
     def fault(self) -> HostError | None:
         watch = select.poll()

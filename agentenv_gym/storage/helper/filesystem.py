@@ -4,21 +4,64 @@ import errno
 import os
 import stat
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
+from agentenv_gym.errors import HostError
+from agentenv_gym.storage.helper import Ranges
 from agentenv_gym.storage.helper.disk import CopyOnWriteDisk
 from agentenv_gym.storage.stack import Stack
 
 Alarm = Callable[[str], None]
 
+_STALL_SECONDS = 4.0
+_TOUCH_BYTES = 128 << 10
 
-@dataclass
-class _File:
-    device: Stack | CopyOnWriteDisk
-    alarms: list[Alarm] = field(default_factory=list)
+
+class ShownFile:
+    def __init__(self, name: str, device: Stack | CopyOnWriteDisk) -> None:
+        self.name, self.device = name, device
+        self.alarms: list[Alarm] = []
+        self._touched: set[int] = set()
+        self._busy_since: dict[int, float] = {}
+        self._last_stall = float("-inf")
+
+    def read(self, offset: int, count: int) -> bytes:
+        self._touched.update(range(offset // _TOUCH_BYTES, -(-(offset + count) // _TOUCH_BYTES)))
+        with self._watching():
+            return self.device.read(offset, count)
+
+    def write(self, offset: int, data: bytes) -> None:
+        with self._watching():
+            if isinstance(self.device, Stack) or offset + len(data) > self.device.size:
+                raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+            self.device.write(offset, data)
+
+    def touched(self) -> Ranges:
+        return [(n * _TOUCH_BYTES, (n + 1) * _TOUCH_BYTES) for n in sorted(self._touched.copy())]
+
+    def has_stalled(self, seconds: float) -> bool:
+        now = time.monotonic()
+        oldest = min(self._busy_since.copy().values(), default=now)
+        is_stuck = now - oldest > min(_STALL_SECONDS, max(1.0, seconds / 2))
+        return is_stuck or now - self._last_stall < seconds
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Tell the clients of a failure before the guest sees it, and takes the blame."""
+        thread = threading.get_ident()
+        self._busy_since[thread] = time.monotonic()
+        try:
+            yield
+        except (OSError, ValueError, HostError) as error:
+            for alarm in list(self.alarms):
+                alarm(f"cannot serve the VM's {self.name.partition('-')[0]}: {error}")
+            raise OSError(errno.EIO, self.name) from error
+        finally:
+            if time.monotonic() - self._busy_since.pop(thread) > _STALL_SECONDS:
+                self._last_stall = time.monotonic()
 
 
 class FileSystem:
@@ -28,22 +71,25 @@ class FileSystem:
 
     def __init__(self, on_mounted: Callable[[], None]) -> None:
         self._on_mounted = on_mounted
-        self._files: dict[str, _File] = {}
+        self._files: dict[str, ShownFile] = {}
         self._lock = threading.Lock()
 
+    def find(self, name: str) -> ShownFile | None:
+        return self._files.get(name)
+
     @contextmanager
-    def showing(self, name: str, device: Stack | CopyOnWriteDisk, alarm: Alarm) -> Iterator[None]:
+    def showing(self, file: ShownFile, alarm: Alarm) -> Iterator[ShownFile]:
         """Show a file for the block. Several clients may show the same stack under one name."""
         with self._lock:
-            file = self._files.setdefault(f"/{name}", _File(device))
+            file = self._files.setdefault(file.name, file)
             file.alarms.append(alarm)
         try:
-            yield
+            yield file
         finally:
             with self._lock:
                 file.alarms.remove(alarm)
                 if not file.alarms:
-                    del self._files[f"/{name}"]
+                    del self._files[file.name]
 
     def init(self, path: str) -> None:
         self._on_mounted()
@@ -52,13 +98,13 @@ class FileSystem:
         owner = {"st_uid": os.getuid(), "st_gid": os.getgid(), "st_nlink": 1}
         if path == "/":
             return owner | {"st_mode": stat.S_IFDIR | 0o700}
-        return owner | {"st_mode": stat.S_IFREG | 0o666, "st_size": self._find(path).device.size}
+        return owner | {"st_mode": stat.S_IFREG | 0o666, "st_size": self._at(path).device.size}
 
     def readdir(self, path: str, info: Any) -> list[str]:
-        return [".", "..", *(name[1:] for name in list(self._files))]
+        return [".", "..", *list(self._files)]
 
     def open(self, path: str, info: Any) -> int:
-        if isinstance(self._find(path).device, Stack):
+        if isinstance(self._at(path).device, Stack):
             # A stack's name is its contents, so all VMs that map it share the kernel's cache of it.
             info.keep_cache = True
         else:
@@ -66,28 +112,13 @@ class FileSystem:
         return 0
 
     def read(self, path: str, count: int, offset: int, info: Any) -> bytes:
-        with self._using(path) as device:
-            return device.read(offset, count)
+        return self._at(path).read(offset, count)
 
     def write(self, path: str, data: bytes, offset: int, info: Any) -> int:
-        with self._using(path) as device:
-            if isinstance(device, Stack) or offset + len(data) > device.size:
-                raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-            device.write(offset, data)
+        self._at(path).write(offset, data)
         return len(data)
 
-    def _find(self, path: str) -> _File:
-        if file := self._files.get(path):
+    def _at(self, path: str) -> ShownFile:
+        if file := self._files.get(path[1:]):
             return file
         raise FileNotFoundError(errno.ENOENT, path)
-
-    @contextmanager
-    def _using(self, path: str) -> Iterator[Stack | CopyOnWriteDisk]:
-        """Tell the clients of a failure before the guest sees it, and takes the blame."""
-        file = self._find(path)
-        try:
-            yield file.device
-        except (OSError, ValueError) as error:
-            for alarm in list(file.alarms):
-                alarm(f"cannot serve the VM's {path[1:].partition('-')[0]}: {error}")
-            raise OSError(errno.EIO, path) from error

@@ -1,0 +1,44 @@
+"""System calls that the standard library lacks. Each one acts on the calling thread alone."""
+
+import ctypes
+import os
+import struct
+
+CLONE_NEWNET = 0x4000_0000
+
+_PR_SET_SECCOMP, _FILTER_MODE = 22, 2
+_PR_SET_NO_NEW_PRIVS = 38
+_SYS_FALLOCATE = 285
+# Classic BPF: an operation, where to jump if it holds and if it does not, and its operand.
+_INSTRUCTION = struct.Struct("HBBI")
+_LOAD, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
+_SKIP_AND_SUCCEED, _ALLOW = 0x0005_0000, 0x7FFF_0000
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def unshare(flags: int) -> None:
+    _check(_libc.unshare(flags))
+
+
+def setns(descriptor: int, kind: int) -> None:
+    _check(_libc.setns(descriptor, kind))
+
+
+def disarm_fallocate() -> None:
+    """Make `fallocate` succeed and do nothing, here and in all that this thread starts."""
+    steps = [
+        (_LOAD, 0, 0, 0),
+        (_IF_EQUAL, 0, 1, _SYS_FALLOCATE),
+        (_RETURN, 0, 0, _SKIP_AND_SUCCEED),
+        (_RETURN, 0, 0, _ALLOW),
+    ]
+    code = ctypes.create_string_buffer(b"".join(_INSTRUCTION.pack(*step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))))
+    _check(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_FILTER_MODE), program))
+
+
+def _check(result: int) -> None:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

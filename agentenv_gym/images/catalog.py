@@ -1,0 +1,158 @@
+"""From a name to an image in the store, which is pulled or built if it is not there yet.
+
+names/<hash of the name>          what the name meant when it was last asked for
+tags/<run>-<hash of the name>     what it means for the whole of one run, on all its nodes
+"""
+
+import hashlib
+import io
+import logging
+import os
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from pydantic import BaseModel, ValidationError
+
+from agentenv_gym.errors import HostError
+from agentenv_gym.images import dockerfile, reference, skopeo
+from agentenv_gym.images.image import IMAGES, Image, InvalidImage
+from agentenv_gym.images.pull import pull
+from agentenv_gym.images.reference import InRegistry, OnDisk
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage import lease
+from agentenv_gym.storage.built import Built
+from agentenv_gym.storage.cache import Cache, fingerprint
+from agentenv_gym.storage.repository import EXCLUSIVE
+from agentenv_gym.storage.store import Store, open_store
+
+logger = logging.getLogger(__name__)
+
+NAMES, TAGS = "names/", "tags/"
+
+run_id = secrets.token_hex(8)
+"""A vector env's actors take that of its process."""
+
+
+class ImageSource(Protocol):
+    """An image that may not exist yet."""
+
+    key: str
+
+    def record(self) -> Image: ...
+
+    def lay_out(self, folder: Path) -> Image:
+        """Give a folder the image's layers."""
+
+
+class Name(BaseModel, frozen=True):
+    format: int = 1
+    name: str
+    id: str
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class _Question:
+    store: str
+    name: str
+    version: object
+
+
+_answers: dict[_Question, Name] = {}
+
+
+def named(settings: Settings, text: object, base: Path = Path()) -> Built[Image]:
+    """Return the image that a registry reference, `oci:` or `docker-archive:` names."""
+    found = reference.mapped(reference.parse(text, base), settings.image_map)
+    store = open_store(settings.store)
+    if isinstance(found, OnDisk):
+        question = _Question(settings.store, str(found), _version_on_disk(found))
+        name = _answered(question, store, lambda: _identify(found))
+    else:
+        question = _Question(settings.store, str(found), run_id)
+        name = _answered(question, store, lambda: _pinned_for_run(store, found))
+    source, cache = reference.parse(name.source), Cache.of(settings)
+    return Built(
+        settings, IMAGES + name.id, Image, lambda to: pull(cache, name.name, source, name.id, to)
+    )
+
+
+def built(settings: Settings, context: Path, timeout: float | None = None) -> Built[Image]:
+    """Return the image of the Dockerfile in a folder."""
+    image_id = dockerfile.context_digest(context, settings.image_map)
+
+    def build(folder: Path) -> Image:
+        image = dockerfile.build(Cache.of(settings), context, settings.image_map, timeout, folder)
+        name = Name(name=str(context), id=image_id)
+        _write(open_store(settings.store), NAMES + fingerprint(name.name), name)
+        return image
+
+    return Built(settings, IMAGES + image_id, Image, build)
+
+
+def names(store: Store, prefix: str = NAMES) -> dict[str, Name]:
+    found = {each.key: _read(store, each.key) for each in store.list(prefix)}
+    return {key: name for key, name in found.items() if name}
+
+
+def _answered(question: _Question, store: Store, find: Callable[[], Name]) -> Name:
+    if question not in _answers:
+        name, key = find(), NAMES + fingerprint(question.name)
+        if _read(store, key) != name:
+            _write(store, key, name)
+        _answers[question] = name
+    return _answers[question]
+
+
+def _identify(image: OnDisk) -> Name:
+    image_id = hashlib.sha256(skopeo.config(image)).hexdigest()
+    return Name(name=str(image), id=image_id, source=image.address)
+
+
+def _version_on_disk(image: OnDisk) -> tuple[int, int]:
+    path = image.path / "index.json" if image.transport == "oci" else image.path
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise InvalidImage(f"cannot use the image {image}: {path}: {error.strerror}") from None
+    return status.st_mtime_ns, status.st_size
+
+
+def _pinned_for_run(store: Store, image: InRegistry) -> Name:
+    key = f"{TAGS}{run_id}-{fingerprint(str(image))}"
+    if name := _read(store, key):
+        return name
+    with lease.exclusive(store, EXCLUSIVE, fingerprint(key)):
+        if not (name := _read(store, key)):
+            _write(store, key, name := _resolve(store, image))
+    return name
+
+
+def _resolve(store: Store, image: InRegistry) -> Name:
+    last = _read(store, NAMES + fingerprint(str(image)))
+    if last and image.version.startswith("@"):
+        return last
+    try:
+        pinned, manifest = skopeo.pin(image)
+    except HostError as error:
+        if not (last and store.stat(IMAGES + last.id)):
+            raise
+        logger.warning("Using what %s meant last time: %s", image, error)
+        return last
+    image_id = manifest["config"]["digest"].removeprefix("sha256:")
+    return Name(name=str(image), id=image_id, source=str(pinned))
+
+
+def _read(store: Store, key: str) -> Name | None:
+    """A name that cannot be read is looked up anew."""
+    with suppress(ValidationError):
+        return Name.model_validate_json(store.get(key) or b"")
+    return None
+
+
+def _write(store: Store, key: str, name: Name) -> None:
+    store.put(key, io.BytesIO(name.model_dump_json().encode()))

@@ -1,0 +1,90 @@
+"""Building a Dockerfile with buildah, in a storage of its own that is then thrown away."""
+
+import hashlib
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from agentenv_gym.errors import SetupError
+from agentenv_gym.host import programs, progress
+from agentenv_gym.images import reference, skopeo
+from agentenv_gym.images.image import Image, InvalidImage
+from agentenv_gym.images.pull import convert
+from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage.registry import HUB, is_local
+
+DOCKERFILE = "Dockerfile"
+
+
+def context_digest(context: Path, image_map: Mapping[str, str]) -> str:
+    """Return a hash of all that a build depends on here. Owners and times do not count."""
+    if not (context / DOCKERFILE).is_file():
+        raise InvalidImage(f"{context} has no {DOCKERFILE}")
+    try:
+        inputs = [sorted(_describe(context)), sorted(image_map.items())]
+    except OSError as error:
+        raise InvalidImage(f"cannot read the build context {context}: {error}") from error
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+
+
+def build(
+    cache: Cache, context: Path, image_map: Mapping[str, str], timeout: float | None, folder: Path
+) -> Image:
+    """Build an image, and put its layers in an empty folder."""
+    purpose = f"build {context / DOCKERFILE}"
+    program = programs.require("buildah", purpose)
+    with (
+        progress.working(f"Building {context / DOCKERFILE}") as show,
+        cache.temporary_folder() as work,
+    ):
+        (work / "registries").mkdir()
+        (work / "registries" / "agentenv.conf").write_text(_registries(image_map))
+        # Of the storage drivers, only vfs works everywhere: in containers, and without root.
+        buildah = [program, "--storage-driver=vfs", f"--registries-conf-dir={work}/registries"]
+        buildah += [f"--root={work}/storage", f"--runroot={work}/run"]
+        options = ["--isolation=chroot", "--format=docker", f"--platform={skopeo.PLATFORM}"]
+        options += ["--pull=false", f"--file={context / DOCKERFILE}", f"--tag=dir:{work}/image"]
+        try:
+            for name, stand_in in _stand_ins_in(context, image_map):
+                said = programs.run([*buildah, "pull", "--quiet", stand_in], purpose)
+                programs.run([*buildah, "tag", said.split()[-1], name], purpose)
+            command = [*buildah, "build", *options, str(context)]
+            programs.run(command, purpose, on_line=show, timeout=timeout)
+        except SetupError as error:
+            raise InvalidImage(str(error)) from error
+        finally:
+            # Without root, these files belong to users that only buildah can act as.
+            for verb in "rm", "rmi":
+                subprocess.run([*buildah, verb, "--all"], capture_output=True, check=False)
+        return convert(cache, str(context), work / "image", folder, show)
+
+
+def _stand_ins_in(context: Path, image_map: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield the mapped images that the Dockerfile may mean: those whose name it holds."""
+    text = (context / DOCKERFILE).read_text(errors="replace")
+    for old, new in reference.stand_ins(image_map).items():
+        if isinstance(old, reference.InRegistry) and old.name.rpartition("/")[2] in text:
+            yield str(old), new.address
+
+
+def _registries(image_map: Mapping[str, str]) -> str:
+    """Make buildah read names as Docker does, and use the mirrors."""
+    places = {host: host for host in ("localhost", "127.0.0.1")}
+    places |= {old[:-1]: new[:-1] for old, new in reference.mirrors(image_map).items()}
+    lines = [f'unqualified-search-registries = ["{HUB}"]']
+    for old, new in places.items():
+        is_plain = is_local(new.partition("/")[0])
+        fields = {"prefix": old, "location": new, "insecure": is_plain}
+        lines += ["[[registry]]", *(f"{key} = {json.dumps(x)}" for key, x in fields.items())]
+    return "\n".join(lines) + "\n"
+
+
+def _describe(context: Path) -> Iterator[tuple[str, int, str]]:
+    for path in context.rglob("*"):
+        contents = os.readlink(path) if path.is_symlink() else ""
+        if not contents and path.is_file():
+            with path.open("rb") as file:
+                contents = hashlib.file_digest(file, "sha256").hexdigest()
+        yield str(path.relative_to(context)), path.lstat().st_mode, contents

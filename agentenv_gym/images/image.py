@@ -1,0 +1,45 @@
+"""An image as we keep it: a stack of layers that holds a file system, and how to start it."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from agentenv_gym.errors import InvalidArgument
+from agentenv_gym.storage.record import Layers, Record
+
+IMAGES = "images/"
+
+DRIVE_BYTES = 1 << 40
+"""The size of every image's drive. So a guest can boot before it is known which image it gets."""
+
+
+class InvalidImage(InvalidArgument):
+    """An image cannot be found, read or built, and trying again will not help."""
+
+
+class Startup(BaseModel, frozen=True):
+    env: dict[str, str] = Field(default_factory=dict)
+    workdir: str = ""
+    user: str = ""
+    command: list[str] = Field(default_factory=list)
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Startup":
+        """Read the `config` table of an OCI image. A CMD alone is for people, and is not run."""
+        pairs = (entry.partition("=") for entry in config.get("Env") or [])
+        entrypoint = config.get("Entrypoint") or []
+        return cls(
+            env={name: value for name, _, value in pairs},
+            workdir=config.get("WorkingDir") or "",
+            user=config.get("User") or "",
+            command=[*entrypoint, *(config.get("Cmd") or [])] if any(entrypoint) else [],
+        )
+
+
+class Image(Record, frozen=True):
+    layers: Layers
+    size: int
+    startup: Startup
+
+    def digests(self) -> set[str]:
+        return set(self.layers)

@@ -1,0 +1,81 @@
+"""Fetching an image, and turning it into layers."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from agentenv_gym.errors import HostError
+from agentenv_gym.host import progress
+from agentenv_gym.images import overlaybd, skopeo
+from agentenv_gym.images.convert import Converter
+from agentenv_gym.images.image import Image, InvalidImage, Startup
+from agentenv_gym.images.reference import InRegistry, Reference
+from agentenv_gym.storage import eviction
+from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage.repository import in_parallel
+
+
+def pull(cache: Cache, name: str, source: Reference, image_id: str, folder: Path) -> Image:
+    """Put the layers of the image with this id, which lies at `source`, in an empty folder."""
+    with progress.working(f"Pulling {name}") as show, cache.temporary_folder() as blobs:
+        config = skopeo.config(source)
+        if isinstance(source, InRegistry):
+            manifest = skopeo.pin(source)[1]
+            if image := _in_place(name, source, manifest, json.loads(config)):
+                return image
+            eviction.make_room(cache, sum(layer["size"] for layer in manifest["layers"]))
+        show("downloading")
+        skopeo.copy(source, blobs)
+        if hashlib.sha256(skopeo.config(source)).hexdigest() != image_id:
+            raise HostError(f"the image {name} changed while it was read: try again")
+        return convert(cache, name, blobs, folder, show)
+
+
+def convert(
+    cache: Cache, name: str, blobs: Path, folder: Path, show: Callable[[str], None]
+) -> Image:
+    """Turn an image in skopeo's `dir:` format into layers. The blobs are used up."""
+    manifest = json.loads((blobs / "manifest.json").read_bytes())
+    config = json.loads((blobs / _hex(manifest["config"])).read_bytes())
+    startup = Startup.of(config.get("config") or {})
+    manifest["layers"] = manifest.get("layers") or []
+    paths = [blobs / _hex(layer) for layer in manifest["layers"]]
+    if overlaybd.is_overlaybd(name, manifest):
+        names = [overlaybd.unpack(path, folder) for path in paths]
+        size = sum((folder / each).stat().st_size for each in names)
+        return Image(layers=names, size=size, startup=startup)
+    diff_ids = config.get("rootfs", {}).get("diff_ids") or []
+    if len(diff_ids) != len(paths):
+        raise InvalidImage(f"cannot use the image {name}: its configuration lists other layers")
+    converter = Converter(name, folder)
+    for number, (path, diff_id) in enumerate(zip(paths, diff_ids, strict=True), start=1):
+        show(f"converting layer {number} of {len(paths)}")
+        eviction.make_room(cache, path.stat().st_size)
+        converter.add(path, diff_id)
+        if path not in paths[number:]:
+            path.unlink()
+    return converter.finish(startup)
+
+
+def _in_place(
+    name: str, source: InRegistry, manifest: dict[str, Any], config: dict[str, Any]
+) -> Image | None:
+    """Return an image whose layers stay in the registry, if they can be read there."""
+    if not overlaybd.is_overlaybd(name, manifest):
+        return None
+    layers = manifest["layers"]
+    found = in_parallel(lambda layer: overlaybd.locate(source.repository, layer), layers)
+    if not all(found):
+        return None
+    return Image(
+        layers=[_hex(layer) for layer in layers],
+        foreign={_hex(layer): each for layer, each in zip(layers, found, strict=True) if each},
+        size=sum(layer["size"] for layer in layers),
+        startup=Startup.of(config.get("config") or {}),
+    )
+
+
+def _hex(descriptor: dict[str, Any]) -> str:
+    return str(descriptor["digest"]).removeprefix("sha256:")

@@ -1,0 +1,69 @@
+"""Things that are built once for all who share a store: images and templates."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, TypeVar, cast
+
+from filelock import FileLock
+
+from agentenv_gym.errors import host_errors
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage import eviction, lease
+from agentenv_gym.storage.cache import fingerprint
+from agentenv_gym.storage.record import Record
+from agentenv_gym.storage.repository import EXCLUSIVE, Deleted, Repository
+
+R = TypeVar("R", bound=Record)
+
+_known: dict[tuple[str, str], Record] = {}
+
+
+class Built(Generic[R]):
+    """Nothing is read or built before it is needed."""
+
+    def __init__(
+        self, settings: Settings, key: str, kind: type[R], build: Callable[[Path], R]
+    ) -> None:
+        """`build` puts the layers in an empty folder, and returns their record."""
+        self.key = key
+        self._settings, self._kind, self._build = settings, kind, build
+
+    def record(self) -> R:
+        where = self._settings.store, self.key
+        if where not in _known:
+            repository = Repository(self._settings)
+            _known[where] = repository.read(self.key, self._kind) or self._build_once(repository)
+        return cast(R, _known[where])
+
+    def lay_out(self, folder: Path) -> R:
+        """Give a folder the layers, and return their record."""
+        repository, record = Repository(self._settings), self.record()
+        try:
+            repository.lay_out(self.key, record, folder)
+        except Deleted:
+            forget(self._settings, self.key)
+            for name in record.digests():
+                for path in folder.glob(f"{name}*"):
+                    path.unlink()
+            repository.lay_out(self.key, record := self.record(), folder)
+        return record
+
+    def _build_once(self, repository: Repository) -> R:
+        cache, name = repository.cache, fingerprint([repository.location, self.key])
+        with host_errors(f"write to the cache {cache.root}"):
+            (cache.root / "locks").mkdir(parents=True, exist_ok=True)
+            # The node's own processes need not poll the store to wait for each other.
+            with FileLock(cache.root / "locks" / name):
+                if record := repository.read(self.key, self._kind):
+                    return record
+                with lease.exclusive(repository.store, EXCLUSIVE, fingerprint(self.key)):
+                    if not (record := repository.read(self.key, self._kind)):
+                        with cache.temporary_folder() as folder:
+                            record = self._build(folder)
+                            repository.upload(self.key, record, folder, owner=None)
+        eviction.trim(cache)
+        return record
+
+
+def forget(settings: Settings, key: str) -> None:
+    _known.pop((settings.store, key), None)

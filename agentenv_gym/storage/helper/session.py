@@ -1,0 +1,80 @@
+"""The helper's side of one VM's connection."""
+
+import json
+import secrets
+import socket
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+from agentenv_gym.errors import HostError
+from agentenv_gym.storage import remote
+from agentenv_gym.storage.cache import Cache, fingerprint
+from agentenv_gym.storage.helper import DISK, WRITES
+from agentenv_gym.storage.helper.disk import CopyOnWriteDisk
+from agentenv_gym.storage.helper.filesystem import FileSystem, ShownFile
+from agentenv_gym.storage.stack import Stack
+
+_prefetchers = ThreadPoolExecutor(8)
+
+
+class Session:
+    def __init__(self, connection: socket.socket, files: FileSystem) -> None:
+        self._connection, self._files = connection, files
+        self._resources = ExitStack()
+        self._shown: dict[str, ShownFile] = {}
+        self._disk: CopyOnWriteDisk
+
+    def serve(self) -> None:
+        with self._connection, self._connection.makefile("rb") as lines, self._resources:
+            try:
+                for request in map(json.loads, lines):
+                    self._send(**self._answer(request))
+            except (OSError, HostError) as error:
+                self._alarm(str(error))
+
+    def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        match request["ask"]:
+            case "open":
+                cache = Cache(Path(request["cache"]), request["limit"])
+                for role, names in request["stacks"].items():
+                    hot = request["hot"].get(role, [])
+                    self._show(cache, Path(request["folder"]), role, names, hot)
+                return {"names": {role: file.name for role, file in self._shown.items()}}
+            case "written":
+                return {"ranges": self._disk.unsaved_ranges()}
+            case "touched":
+                return {"ranges": {role: file.touched() for role, file in self._shown.items()}}
+            case "stalled":
+                files = self._shown.values()
+                return {"stalled": any(file.has_stalled(request["seconds"]) for file in files)}
+        self._disk.mark_saved()
+        return {}
+
+    def _show(
+        self, cache: Cache, folder: Path, role: str, names: list[str], hot: Iterable[list[int]]
+    ) -> None:
+        pointers = (folder / (name + remote.SUFFIX) for name in names)
+        sources = [pointer.read_bytes() for pointer in pointers if pointer.exists()]
+        name = f"{role}-{secrets.token_hex(8) if role == DISK else fingerprint([names, sources])}"
+        file = self._files.find(name)
+        if file is None:
+            stack = Stack.open(cache, folder, names)
+            for start, end in hot if sources else ():
+                _prefetchers.submit(stack.read, start, end - start)
+            if role == DISK:
+                self._disk = CopyOnWriteDisk(stack, folder / WRITES)
+                self._resources.enter_context(closing(self._disk))
+            file = ShownFile(name, self._disk if role == DISK else stack)
+        self._shown[role] = self._resources.enter_context(self._files.showing(file, self._alarm))
+
+    def _alarm(self, reason: str) -> None:
+        self._send(error=reason)
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+
+    def _send(self, **message: Any) -> None:
+        with suppress(OSError):
+            self._connection.sendall(json.dumps(message).encode() + b"\n")

@@ -1,0 +1,73 @@
+"""Records: small, versioned JSON documents that name layers, and the folders that hold those."""
+
+import json
+import os
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, ClassVar, Self
+
+from pydantic import AwareDatetime, BaseModel, Field
+
+from agentenv_gym.errors import HostError, IncompatibleSnapshot
+from agentenv_gym.storage import blobs, sparse
+from agentenv_gym.storage.remote import SUFFIX, Source
+
+Digest = Annotated[str, Field(pattern=blobs.NAME_PATTERN)]
+Layers = Annotated[list[Digest], Field(min_length=1)]
+
+
+class Record(BaseModel, frozen=True):
+    NEWEST_FORMAT: ClassVar[int] = 1
+
+    format: int = 1
+    created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
+    owner: str | None = None
+    """The key of a lease, in a store, with which the record ends. None makes it permanent."""
+    foreign: dict[Digest, Source] = Field(default_factory=dict)
+    """Layers that stay in the registry which published them, by the digest of their blob."""
+
+    @classmethod
+    def parse(cls, text: bytes, where: object) -> Self:
+        try:
+            fields = json.loads(text)
+            if fields["format"] <= cls.NEWEST_FORMAT:
+                return cls.model_validate(fields)
+        except (ValueError, KeyError, TypeError) as error:
+            raise HostError(f"the manifest {where} is damaged: {error}") from error
+        raise IncompatibleSnapshot(
+            f"{where} has format {fields['format']}, and this release reads up to "
+            f"{cls.NEWEST_FORMAT}. Upgrade agentenv-gym."
+        )
+
+    def text(self) -> bytes:
+        return self.model_dump_json().encode()
+
+    def digests(self) -> set[str]:
+        """Return all the layers and files that the record names."""
+        return set()
+
+    def whole_files(self) -> set[str]:
+        """Return those that are not layers, and so cannot be read on demand."""
+        return set()
+
+
+def link_all(source: Path, target: Path, names: Iterable[str]) -> None:
+    """Give `target` those of these layers that it lacks, checking each that is taken over."""
+    present = {name.removesuffix(SUFFIX) for name in os.listdir(target)}
+    for name in set(names) - present:
+        if (source / (name + SUFFIX)).exists():
+            sparse.share(source / (name + SUFFIX), target / (name + SUFFIX))
+        else:
+            blobs.check(source / name)
+            sparse.share(source / name, target / name)
+
+
+def mirror(source: Path, target: Path, record: Record) -> None:
+    """Make the layers in `target` those of the record."""
+    wanted = record.digests()
+    link_all(source, target, wanted)
+    for name in os.listdir(target):
+        digest = name.removesuffix(SUFFIX)
+        if blobs.is_name(digest) and digest not in wanted:
+            (target / name).unlink()

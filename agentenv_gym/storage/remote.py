@@ -1,0 +1,175 @@
+"""Layers that stay in a store or a registry, and are fetched by range as they are read.
+
+In a folder of layers, `<digest>.remote` stands for such a layer, and says where it is. What has
+been fetched is kept in the cache, still compressed, so every read tests a checksum.
+"""
+
+import os
+import secrets
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from agentenv_gym.errors import HostError
+from agentenv_gym.storage import eviction, registry, zfile
+from agentenv_gym.storage.cache import CHUNKS, Cache
+from agentenv_gym.storage.store import open_store
+
+SUFFIX = ".remote"
+CHUNK_BYTES = 256 << 10
+
+_MAX_READ_AHEAD_CHUNKS = 16
+# A process that waits for a FUSE read cannot even be killed, so every read has an end.
+_DEADLINE_SECONDS = 50.0
+
+
+class Source(BaseModel, frozen=True):
+    """Where a ZFile lies: `size` bytes from `start` of an object in a store or a registry."""
+
+    location: str
+    key: str
+    start: int = 0
+    size: int
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.location.startswith(registry.SCHEME)
+
+    def fetch(self, offset: int, count: int) -> bytes:
+        opener = registry.open_repository if self.is_foreign else open_store
+        data = opener(self.location).get(self.key, self.start + offset, count)
+        if data is None:
+            raise HostError(f"the layer {self.key} is missing from {self.location}")
+        if len(data) != count:
+            raise zfile.Damaged(f"the layer {self} is damaged: it is cut short")
+        return data
+
+    def __str__(self) -> str:
+        return f"{self.location}/{self.key}"
+
+
+class RemoteFile:
+    """The uncompressed contents of a layer."""
+
+    def __init__(self, pointer: Path, cache: Cache) -> None:
+        source = Source.model_validate_json(pointer.read_bytes())
+        self.name = pointer.name.removesuffix(SUFFIX)
+        # A store that is a folder is as quick as the cache.
+        is_near = "://" not in source.location
+        self._chunks = None if is_near else _Chunks(source, cache, f"{self.name}-{source.size}")
+        fetch = self._chunks.read if self._chunks else source.fetch
+        label = b"" if source.is_foreign else self.name.encode()
+        try:
+            self._reader = zfile.Reader(fetch, source.size, str(source), label)
+        except zfile.Damaged:
+            self._forget()
+            self._reader = zfile.Reader(fetch, source.size, str(source), label)
+        self.size = self._reader.size
+
+    def read_into(self, buffer: memoryview, position: int) -> None:
+        try:
+            buffer[:] = self._reader.read(position, len(buffer))
+        except zfile.Damaged:
+            self._forget()
+            try:
+                buffer[:] = self._reader.read(position, len(buffer))
+            except zfile.Damaged:
+                self._forget()
+                raise
+
+    def _forget(self) -> None:
+        """The damage may be in the cache alone, and must not stay there."""
+        if self._chunks:
+            self._chunks.drop()
+
+
+class _Chunks:
+    """An object, read through the cache. Threads that want the same chunk share one request."""
+
+    def __init__(self, source: Source, cache: Cache, name: str) -> None:
+        self._source, self._cache, self._name = source, cache, name
+        self._folder = cache.root / CHUNKS
+        self._count = -(-source.size // CHUNK_BYTES)
+        self._lock = threading.Lock()
+        self._coming: dict[int, Future[bytes]] = {}
+        self._next, self._window = -1, 0
+
+    def read(self, offset: int, count: int) -> bytes:
+        end = offset + count
+        last = (end - 1) // CHUNK_BYTES
+        parts = []
+        for number in range(offset // CHUNK_BYTES, last + 1):
+            base = number * CHUNK_BYTES
+            start, stop = max(offset - base, 0), min(end - base, CHUNK_BYTES)
+            parts.append(
+                self._cached(number, start, stop) or self._fetched(number, last)[start:stop]
+            )
+        return b"".join(parts)
+
+    def drop(self) -> None:
+        for path in self._folder.glob(f"{self._name}-*"):
+            path.unlink(missing_ok=True)
+
+    def _cached(self, number: int, start: int, stop: int) -> bytes | None:
+        with suppress(OSError), self._path(number).open("rb", buffering=0) as file:
+            os.utime(file.fileno())
+            data = os.pread(file.fileno(), stop - start, start)
+            return data if len(data) == stop - start else None
+        return None
+
+    def _fetched(self, number: int, last: int) -> bytes:
+        with self._lock:
+            if number not in self._coming:
+                # Reading ahead doubles for as long as each miss follows the last request.
+                is_sequential = number == self._next
+                self._window = min(2 * self._window + 1, _MAX_READ_AHEAD_CHUNKS) * is_sequential
+                batch = {number: Future[bytes]()} | dict(self._absent(number + 1, last))
+                self._coming |= batch
+                self._next = number + len(batch)
+                threading.Thread(target=self._download, args=(batch,), daemon=True).start()
+            coming = self._coming[number]
+        try:
+            return coming.result(_DEADLINE_SECONDS)
+        except TimeoutError:
+            raise HostError(f"{self._source} has stalled for {_DEADLINE_SECONDS:g} s") from None
+
+    def _absent(self, first: int, last: int) -> Iterator[tuple[int, Future[bytes]]]:
+        for number in range(first, min(last + 1 + self._window, self._count)):
+            if number in self._coming or self._path(number).exists():
+                return
+            yield number, Future()
+
+    def _download(self, batch: dict[int, Future[bytes]]) -> None:
+        start = min(batch) * CHUNK_BYTES
+        count = min(len(batch) * CHUNK_BYTES, self._source.size - start)
+        try:
+            data = self._source.fetch(start, count)
+            eviction.make_room(self._cache, count)
+            for index, (number, waiting) in enumerate(batch.items()):
+                chunk = data[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]
+                self._keep(number, chunk)
+                waiting.set_result(chunk)
+        except HostError as error:
+            for waiting in batch.values():
+                waiting.set_exception(error)
+        finally:
+            with self._lock:
+                for number in batch:
+                    del self._coming[number]
+
+    def _keep(self, number: int, chunk: bytes) -> None:
+        """A chunk that cannot be kept is only fetched again."""
+        partial = self._folder / f"partial-{secrets.token_hex(8)}"
+        try:
+            self._folder.mkdir(exist_ok=True)
+            partial.write_bytes(chunk)
+            partial.replace(self._path(number))
+        except OSError:
+            partial.unlink(missing_ok=True)
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"{self._name}-{number}"

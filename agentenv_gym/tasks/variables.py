@@ -1,0 +1,26 @@
+"""`${NAME}` in a task's `env` tables. A task is not trusted with the host's variables."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from agentenv_gym.errors import InvalidTask
+from agentenv_gym.settings import Settings
+from agentenv_gym.tasks.task import Task
+
+# As in Harbor, only a whole value is a reference.
+_REFERENCE = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>.*))?\}", re.DOTALL)
+
+
+def expand(task: Task, table: str, env: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    def value_of(key: str, text: str) -> str:
+        if not (found := _REFERENCE.fullmatch(text)):
+            return text
+        name, is_allowed = found["name"], found["name"] in settings.host_variables
+        value = os.environ.get(name, found["default"]) if is_allowed else found["default"]
+        if value is None:
+            problem = "is not set" if is_allowed else "is not in the setting host_variables"
+            raise InvalidTask(f"{task._toml}: {table}.env.{key} asks for {name}, which {problem}")
+        return value
+
+    return {key: value_of(key, text) for key, text in env.items()}

@@ -1,0 +1,73 @@
+"""Firecracker's jailer: a user of its own, and a root folder that holds the VM's files alone."""
+
+import functools
+import logging
+import os
+import shlex
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+
+from agentenv_gym.host import privileges, programs
+
+logger = logging.getLogger(__name__)
+
+_ID = "vm"
+
+
+def jailer_for(firecracker: Path) -> Path | None:
+    """Return the jailer beside the binary, under an official release's name too, or on PATH."""
+    beside = firecracker.with_name(firecracker.name.replace("firecracker", "jailer", 1))
+    found = beside if beside != firecracker and beside.exists() else programs.locate("jailer")
+    return Path(found) if found else None
+
+
+def problem(firecracker: Path) -> str | None:
+    """Say why Firecracker cannot be jailed, if it cannot."""
+    if os.geteuid():
+        return "that takes root"
+    if missing := privileges.lacking("SYS_ADMIN", "MKNOD"):
+        return f"we lack {' and '.join(missing)}"
+    if not privileges.spare_user():
+        return "there is no other user to run it as"
+    return None if jailer_for(firecracker) else f"there is no jailer beside {firecracker}"
+
+
+def can_jail(firecracker: Path) -> bool:
+    reason = problem(firecracker)
+    if reason and not os.geteuid():
+        _warn(reason)
+    return reason is None
+
+
+def prepare(
+    firecracker: Path, folder: Path, files: Mapping[str, Path], writable: str
+) -> tuple[list[str | Path], Path]:
+    """Return the command that Firecracker's own options follow, and the folder that it will see.
+
+    The files are mounted in a namespace that only the VMM has, so the mounts end with it.
+    """
+    user, program = privileges.spare_user(), firecracker.resolve()
+    root = folder / "jail" / program.name / _ID / "root"
+    root.mkdir(parents=True)
+    steps = []
+    for name, source in files.items():
+        (root / name).touch()
+        if not (mode := source.stat().st_mode) & stat.S_IROTH:
+            # A strict umask made it so. The folders above it keep it private.
+            source.chmod(mode | stat.S_IROTH)
+        options = "bind" if name == writable else "bind,ro"
+        steps.append(shlex.join([_mount(), "-n", "-o", options, str(source), str(root / name)]))
+    shell = ["/bin/sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh"]
+    jailer = [str(jailer_for(firecracker)), "--id", _ID, "--uid", str(user), "--gid", str(user)]
+    jailer += ["--exec-file", str(program), "--chroot-base-dir", str(folder / "jail"), "--"]
+    return [programs.require("unshare", "jail Firecracker"), "--mount", *shell, *jailer], root
+
+
+def _mount() -> str:
+    return programs.require("mount", "jail Firecracker")
+
+
+@functools.cache
+def _warn(reason: str) -> None:
+    logger.warning("Firecracker runs as root without its jailer: %s.", reason)

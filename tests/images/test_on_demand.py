@@ -1,0 +1,199 @@
+import hashlib
+import http.server
+import os
+import random
+import subprocess
+import threading
+
+import pytest
+
+from agentenv_gym import HostError, Sandbox
+from agentenv_gym.images import catalog
+from agentenv_gym.sandbox.collection import collect_store
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage import registry as ranges
+from agentenv_gym.storage import store as stores
+from agentenv_gym.storage import views
+from agentenv_gym.storage.helper import client
+from agentenv_gym.storage.repository import Repository
+from tests import oci
+from tests.proxy import Proxy
+from tests.registry_server import docker_login
+from tests.support import SEPARATE, flip_a_bit, output, write_task
+
+MIB = 1 << 20
+needs_hello = pytest.mark.skipif(not oci.HELLO.exists(), reason=f"{oci.HELLO} is absent")
+
+
+def image_of(path, files, mib):
+    """Return an image of random files, and what md5sum prints for each."""
+    generator = random.Random(path.name)
+    data = {f"data/{n}": generator.randbytes(mib * MIB) for n in range(files)}
+    image = oci.layout(path, oci.busybox(), oci.layer(*map(oci.entry, data, data.values())))
+    return image, [f"{hashlib.md5(each).hexdigest()}  /{name}\n" for name, each in data.items()]
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    with Proxy(os.environ["AWS_ENDPOINT_URL"]) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{relay.address}")
+        yield relay
+    stores._open.cache_clear()
+
+
+@pytest.mark.conformance
+def test_a_vm_fetches_what_it_reads_and_a_second_one_nothing(proxy, s3, roomy, closing):
+    image, sums = image_of(roomy / "image", files=16, mib=8)
+    Sandbox(image, store=s3).close()
+    proxy.sent = 0
+    first = closing(Sandbox(image, store=s3, cache_dir=roomy / "empty"))
+    assert output(first, "md5sum /data/3") == sums[3]
+    assert 8 * MIB < proxy.sent < 60 * MIB
+    chunks = set(os.listdir(roomy / "empty/chunks"))
+    layer = catalog.named(first._settings, image).record().layers[1]
+    second = closing(Sandbox(image, store=s3, cache_dir=roomy / "empty"))
+    assert output(second, "md5sum /data/3") == sums[3]
+    assert [x for x in set(os.listdir(roomy / "empty/chunks")) - chunks if layer in x] == []
+    assert output(closing(first.fork(1)[0]), "md5sum /data/9") == sums[9]
+    for box in first, second:
+        box.close()
+
+
+def test_images_of_ten_times_the_limit_are_used_in_turn(s3, roomy):
+    limit, cache, used = 48, roomy / "small", []
+    Sandbox(store=s3).close()
+    for number in range(40):
+        image, sums = image_of(roomy / str(number), files=3, mib=4)
+        with Sandbox(image, store=s3, cache_dir=cache, cache_limit_mib=limit) as box:
+            assert output(box, "md5sum /data/*") == "".join(sums)
+            used.append(int(subprocess.check_output(["du", "-skx", cache]).split()[0]) / 1024)
+        if number == 0:
+            first = Sandbox(image, store=s3, cache_dir=cache, cache_limit_mib=limit), sums
+            only_copy = first[0].snapshot()
+            first[0].close()
+    assert limit / 2 < max(used) <= limit
+    with Sandbox.restore(only_copy) as box:
+        assert output(box, "md5sum /data/*") == "".join(first[1])
+    only_copy.delete()
+
+
+def test_damage_in_the_cache_is_mended_and_in_the_store_is_an_error(s3, roomy):
+    image, sums = image_of(roomy / "image", files=2, mib=4)
+    Sandbox(image, store=s3).close()
+    where = {"store": s3, "cache_dir": roomy / "empty"}
+    with Sandbox(image, **where) as box:
+        output(box, "md5sum /data/0")
+    for chunk in (roomy / "empty/chunks").iterdir():
+        flip_a_bit(chunk, at=0.9999)
+    with Sandbox(image, **where) as box:
+        assert output(box, "md5sum /data/0") == sums[0]
+    key = "layers/" + catalog.named(box._settings, image).record().layers[1]
+    (roomy / "copy").write_bytes(stores.open_store(s3).get(key))
+    flip_a_bit(roomy / "copy", at=0.75)
+    with (roomy / "copy").open("rb") as damaged:
+        stores.open_store(s3).put(key, damaged)
+    where["cache_dir"] = roomy / "other"
+    with Sandbox(image, **where) as box, pytest.raises(HostError, match="fails its checksum"):
+        box.shell("md5sum /data/1")
+
+
+def test_a_store_that_stalls_is_retried_and_is_then_our_fault(proxy, s3, roomy, make):
+    image, sums = image_of(roomy / "image", files=4, mib=8)
+    task = write_task(roomy / "task", f'{SEPARATE}[environment]\ndocker_image = "{image}"')
+    make(tasks=task, store=s3).reset()
+    env = make(tasks=task, store=s3, cache_dir=roomy / "empty")
+    hasty = make(tasks=task, store=s3, cache_dir=roomy / "empty", step_timeout=6)
+    for each in env, hasty:
+        each.reset()
+        each.step("md5sum /bin/sh")
+    proxy.flowing.clear()
+    threading.Timer(stores.RANGE_TIMEOUT_SECONDS + 1, proxy.flowing.set).start()
+    assert env.step("md5sum /data/0")[0] == sums[0]
+    proxy.flowing.clear()
+    for each, message in (hasty, "kept waiting"), (env, "in 4 attempts"):
+        _, reward, terminated, truncated, info = each.step("md5sum /data/2")
+        assert (reward, terminated, truncated, info["env_error"]) == (0.0, False, True, True)
+        assert message in info["error"]
+    proxy.flowing.set()
+    env.reset()
+    assert env.step("md5sum /data/2")[0] == sums[2]
+    env.close()
+
+
+def test_a_running_vm_keeps_its_layers_when_its_image_is_removed(s3, roomy):
+    image, sums = image_of(roomy / "image", files=2, mib=4)
+    Sandbox(image, store=s3).close()
+    elsewhere = Repository(Settings.load(store=s3, cache_dir=roomy / "other"))
+    with Sandbox(image, store=s3, cache_dir=roomy / "empty") as box:
+        for each in (*elsewhere.store.list("images/"), *elsewhere.store.list("templates/")):
+            elsewhere.store.delete(each.key)
+        collect_store(elsewhere)
+        assert output(box, "md5sum /data/*") == "".join(sums)
+    collect_store(Repository(box._settings))
+    assert list(elsewhere.store.list("layers/")) == []
+    with Sandbox(image, store=s3) as rebuilt:
+        assert output(rebuilt, "md5sum /data/*") == "".join(sums)
+
+
+def test_without_fuse_layers_are_downloaded_whole(roomy, monkeypatch):
+    image, sums = image_of(roomy / "image", files=1, mib=4)
+    Sandbox(image).close()
+    monkeypatch.setattr(client, "fuse_problem", lambda: "it is absent")
+    monkeypatch.setattr(views, "_caches_without_fuse", set())
+    with Sandbox(image, cache_dir=roomy / "empty") as box:
+        assert output(box, "md5sum /data/0") == sums[0]
+        assert list(box._machine._folder.glob("*.remote")) == []
+
+
+@needs_hello
+@pytest.mark.conformance
+def test_an_overlaybd_image_is_read_from_its_registry(private_registry, roomy, monkeypatch):
+    name = private_registry.push(f"oci:{oci.HELLO}:latest", "hello")
+    docker_login(roomy, private_registry.host)
+    monkeypatch.setenv("DOCKER_CONFIG", str(roomy))
+    with Sandbox(name) as box, box.fork(1)[0] as child:
+        assert "Hello from Docker!" in output(child, "/hello")
+        assert hashlib.sha256(box.read_file("/hello")).hexdigest() == oci.HELLO_SHA256
+    image = catalog.named(box._settings, name).record()
+    assert list(image.foreign) == image.layers
+    assert not stores.open_store(box._settings.store).stat(f"layers/{image.layers[0]}")
+
+
+@needs_hello
+def test_an_overlaybd_image_on_disk_is_taken_into_the_store(roomy):
+    with Sandbox(f"oci:{oci.HELLO}", store=roomy / "store") as box:
+        assert hashlib.sha256(box.read_file("/hello")).hexdigest() == oci.HELLO_SHA256
+
+
+def test_ranges_from_a_registry_that_wants_a_token(registry, tmp_path, monkeypatch):
+    data = oci.layer(oci.entry("file", b"contents"))
+    registry.push(oci.layout(tmp_path / "image", data), "guarded")
+
+    class Gate(http.server.BaseHTTPRequestHandler):
+        """Hands out tokens as the public registries do, and sends their holders on."""
+
+        def do_GET(self):
+            given, body = self.headers.get("Authorization", ""), b""
+            if "scope=repository%3Aguarded%3Apull" in self.path and given.startswith("Basic"):
+                self.send_response(200)
+                body = b'{"token": "good"}'
+            elif given == "Bearer good":
+                self.send_response(307)
+                self.send_header("Location", f"http://{registry.host}{self.path}")
+            else:
+                self.send_response(401)
+                self.send_header("WWW-Authenticate", f'Bearer realm="http://{host}/t",service="s"')
+            self.end_headers()
+            self.wfile.write(body)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Gate) as gate:
+        host = f"127.0.0.1:{gate.server_port}"
+        threading.Thread(target=gate.serve_forever, args=[0.01], daemon=True).start()
+        blobs = ranges.Blobs(f"docker://{host}/guarded")
+        monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+        with pytest.raises(HostError, match="401"):
+            blobs.get(oci.digest(data), 0, 1)
+        docker_login(tmp_path, host)
+        assert blobs.get(oci.digest(data), 512, 8) == b"contents"
+        assert blobs.get(oci.digest(b""), 0, 1) is None
+        gate.shutdown()

@@ -1,0 +1,193 @@
+import logging
+import secrets
+
+import pytest
+
+from agentenv_gym import InvalidArgument, InvalidTask, Sandbox
+from agentenv_gym.images import catalog, reference
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage.store import open_store
+from tests import oci
+from tests.registry_server import RegistryServer, docker_login
+from tests.support import SEPARATE, flip_a_bit, output, write_task
+
+TEST = 'test "$(cat /app/answer)" = done; echo $((!$?)) >/logs/verifier/reward.txt'
+DOCKERFILE = """
+FROM base:1 AS first
+RUN echo built >/made && echo >/left-behind
+FROM base:1
+COPY --from=first /made /made
+COPY note /note
+"""
+
+
+@pytest.fixture(params=["registry", "layout", "archive"])
+def publish(request, registry, tmp_path):
+    def publish(*layers):
+        source = oci.layout(tmp_path / "layout", *layers, Labels={"for": request.param})
+        if request.param == "registry":
+            return registry.push(source, f"image:{secrets.token_hex(4)}")
+        return source if request.param == "layout" else oci.archive(source, tmp_path / "saved.tar")
+
+    return publish
+
+
+def task_on(image, path, toml="", **files):
+    named = f'docker_image = "{image}"' if image else ""
+    return write_task(path / "task", f"{SEPARATE}[environment]\n{named}\n{toml}", TEST, **files)
+
+
+def play_with_a_fork(env, closing):
+    env.reset()
+    env.step("word=done; mkdir -p /app")
+    child = closing(env.unwrapped.fork(1)[0])
+    child.step("echo $word >/app/answer")
+    assert (child.step("submit")[1], env.step("submit")[1]) == (1.0, 0.0)
+
+
+def pulled(name, **settings):
+    return catalog.named(Settings.load(**settings), name).record()
+
+
+@pytest.mark.parametrize("base", [oci.debian, oci.busybox])
+def test_an_image_runs_an_episode_with_a_fork(base, publish, tmp_path, make, closing):
+    play_with_a_fork(make(tasks=task_on(publish(base()), tmp_path)), closing)
+
+
+def test_a_dockerfile_of_two_stages_runs_an_episode_with_a_fork(publish, tmp_path, make, closing):
+    files = {"environment/Dockerfile": DOCKERFILE, "environment/note": "copied\n"}
+    env = make(tasks=task_on("", tmp_path, **files), image_map={"base:1": publish(oci.busybox())})
+    play_with_a_fork(env, closing)
+    assert (
+        env.unwrapped.sandbox.run("cat /made /note /left-behind 2>&-").output == "built\ncopied\n"
+    )
+
+
+def test_a_build_is_cached_by_its_context_and_shares_its_base(registry, tmp_path):
+    base = registry.push(oci.layout(tmp_path / "base", oci.busybox()), "mirror/library/base:1")
+    settings = Settings.load(image_map={"docker.io/": f"{registry.host}/mirror/"})
+    images = []
+    for name, note in ("a", "one"), ("b", "one"), ("c", "two"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "Dockerfile").write_text(DOCKERFILE)
+        (tmp_path / name / "note").write_text(note)
+        images.append(catalog.built(settings, tmp_path / name).record())
+    assert images[0] == images[1] != images[2]
+    assert {image.layers[0] for image in images} == {pulled(base).layers[0]}
+
+
+def test_a_failing_run_line_is_shown(registry, tmp_path, make):
+    base = registry.push(oci.layout(tmp_path / "base", oci.busybox()), "failing:1")
+    files = {"environment/Dockerfile": f"FROM {base}\nRUN echo broken-$((6*7)) && exit 3\n"}
+    with pytest.raises(InvalidTask, match=r"(?s)task 'task'.*Dockerfile.*broken-42.*exit status 3"):
+        make(tasks=task_on("", tmp_path, **files)).reset()
+
+
+def test_env_workdir_user_and_entrypoint_apply(tmp_path):
+    accounts = oci.layer(
+        oci.entry("etc/passwd", b"app:x:1000:1000::/home/app:/bin/sh\n"),
+        oci.link("etc/hosts", "/nowhere/at/all"),
+        oci.entry("srv/index.html", b"served\n"),
+    )
+    start = ["sh", "-c", 'sleep 2; exec httpd -f -p 8080 -h "$0"']
+    config = {"Env": ["A=b=c"], "WorkingDir": "/work", "User": "app", "Entrypoint": start}
+    with Sandbox(oci.layout(tmp_path, oci.busybox(), accounts, Cmd=["/srv"], **config)) as box:
+        script = "echo $A $PWD $HOME; id -u; touch mine; wget -qO- localhost:8080"
+        assert (
+            output(box, script) == box.run(script).output == "b=c /work /home/app\n1000\nserved\n"
+        )
+        assert box.run("id -u", user="0").output == "0\n"
+
+
+def test_an_entrypoint_that_fails_is_reported(tmp_path, caplog):
+    image = oci.layout(tmp_path / "a", oci.busybox(), Entrypoint=["sh", "-c", "echo why; exit 2"])
+    Sandbox(image).close()
+    assert "exited with 2: 'why" in caplog.text
+    with pytest.raises(InvalidArgument, match=r"ENTRYPOINT \['/absent'\].*No such file"):
+        Sandbox(oci.layout(tmp_path / "b", oci.busybox(), Entrypoint=["/absent"]))
+
+
+def test_a_login_and_an_index_of_platforms(private_registry, tmp_path, monkeypatch):
+    source = oci.layout(tmp_path / "a", oci.busybox(), platforms=("arm64", "amd64"), Env=["X=1"])
+    name = private_registry.push(source, "several:1")
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    for password in "", "wrong":
+        docker_login(tmp_path, private_registry.host, password)
+        with pytest.raises(InvalidArgument, match=f"run: skopeo login {private_registry.host}"):
+            pulled(name)
+    docker_login(tmp_path, private_registry.host)
+    assert pulled(name) == pulled(source)
+
+
+def test_a_tag_means_one_image_for_a_whole_run(tmp_path, monkeypatch, offline, caplog):
+    def push(version):
+        return server.push(oci.layout(tmp_path / version, Env=[f"V={version}"]), "moving:1")
+
+    def version(run):
+        monkeypatch.setattr(catalog, "run_id", run)
+        monkeypatch.setattr(catalog, "_answers", {})
+        return pulled(name).startup.env["V"]
+
+    with RegistryServer(tmp_path) as server:
+        name = push("old")
+        assert version("first") == "old"
+        push("new")
+        assert (version("first"), version("second")) == ("old", "new")
+    with caplog.at_level(logging.WARNING):
+        assert version("third") == "new"
+    assert "meant last time" in caplog.text
+
+
+def test_wrong_images_are_named_and_leave_nothing_behind(registry, tmp_path):
+    def spoilt(name, spoil):
+        data = oci.layer(oci.entry("file", secrets.token_bytes(9999)))
+        source = oci.layout(tmp_path / name, data)
+        pushed = registry.push(source, name)
+        spoil(registry.blob(oci.digest(data)))
+        spoil(tmp_path / name / "blobs/sha256" / oci.digest(data)[7:])
+        return pushed, source
+
+    def image(name, *entries, **options):
+        return oci.layout(tmp_path / name, oci.layer(*entries), **options)
+
+    arm = image("arm", platforms=["arm64"])
+    where = {"store": tmp_path / "store", "cache_dir": tmp_path / "cache"}
+    for names, message in [
+        ([f"{registry.host}/absent:1"], "absent:1: .*manifest unknown"),
+        ([f"oci:{tmp_path}/arm:other", f"docker-archive:{tmp_path}/none"], "other|No such file"),
+        (["Upper:1", "a b", "", 5], "not an image's name|must be a str"),
+        ([arm, registry.push(arm, "arm")], "is for linux/arm64, not linux/amd64"),
+        ([registry.push(image("two", platforms=["arm64", "s390x"]), "two")], "arm64, linux/s390x"),
+        (spoilt("altered", flip_a_bit), "(?i)digest"),
+        (spoilt("cut", lambda path: path.write_bytes(path.read_bytes()[:999])), "(?i)digest|size"),
+        ([image("up", oci.entry("a/../../escape"))], "'a/../../escape' points outside the root"),
+        ([image("hard", oci.link("a", "../etc/passwd", b"1"))], "points outside the root"),
+        ([image("loop", oci.link("a", "a"), oci.entry("a/b"))], "form a loop"),
+        ([oci.layout(tmp_path / "junk", b"not a tar file" * 99)], "its layer .*: invalid header"),
+    ]:
+        for name in names:
+            with pytest.raises(InvalidArgument, match=message):
+                pulled(name, **where)
+    store = open_store(str(where["store"]))
+    assert [*store.list("images/"), *store.list("layers/")] == []
+    assert list(where["cache_dir"].glob("scratch/*/*")) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "meaning"),
+    [
+        ("python", "docker.io/library/python:latest"),
+        ("index.docker.io/org/tool:1", "mirror.test/org/tool:1"),
+        ("org/tool:2", "localhost:5000/stand-in:latest"),
+        (f"ghcr.io/a/b:1@sha256:{'0' * 64}", f"near.test/c/b@sha256:{'0' * 64}"),
+        ("ghcr.io/ab/c", "far.test/ab/c:latest"),
+    ],
+)
+def test_names_and_the_image_map(name, meaning):
+    image_map = {
+        "docker.io/org/tool:2": "localhost:5000/stand-in",
+        "org/": "mirror.test/org",
+        "ghcr.io/": "far.test/",
+        "ghcr.io/a/": "near.test/c/",
+    }
+    assert str(reference.mapped(reference.parse(name), image_map)) == meaning

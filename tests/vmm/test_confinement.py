@@ -1,0 +1,61 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from agentenv_gym import Sandbox
+from agentenv_gym.host import cgroups, privileges
+from agentenv_gym.vmm import backend_name
+from tests.support import eventually, is_running, python, vmm_pid
+
+pytestmark = pytest.mark.conformance
+
+
+def status(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def test_the_vmm_has_no_privileges_and_none_of_our_variables(box):
+    pid = vmm_pid(box)
+    assert int(status(pid)["CapEff"][0], 16) == 0
+    assert b"AGENTENV" not in Path(f"/proc/{pid}/environ").read_bytes()
+    if backend_name(box._settings) == "qemu":
+        assert (status(pid)["NoNewPrivs"], status(pid)["Seccomp_filters"] >= ["2"]) == (["1"], True)
+
+
+@pytest.mark.skipif(not privileges.spare_user(), reason="only root has other users to hand out")
+def test_each_vmm_is_a_user_of_its_own(box):
+    with box.fork(1)[0] as child:
+        users = [status(vmm_pid(each))["Uid"] for each in (box, child)]
+    assert len({*users[0]}) == 1 and "0" not in users[0] and users[0] != users[1]
+    if backend_name(box._settings) == "firecracker":
+        seen = set(os.listdir(f"/proc/{vmm_pid(box)}/root"))
+        assert {"memory", "image", "dev"} <= seen and not {"etc", "usr", "proc"} & seen
+
+
+def test_a_vmm_dies_with_its_owner_although_a_fork_of_that_lives():
+    code = """
+        import os, sys
+        from agentenv_gym import Sandbox
+        box = Sandbox()
+        if os.fork():
+            print(box._machine.vmm.pid)
+        sys.stdin.read()
+    """
+    with python(code) as owner:
+        pid = int(owner.stdout.readline())
+        owner.kill()
+        assert eventually(lambda: not is_running(pid))
+
+
+@pytest.mark.skipif(not cgroups.home(), reason="this process cannot make cgroup v2 groups")
+def test_the_vmm_is_limited_by_a_cgroup_that_goes_with_it():
+    with Sandbox() as box:
+        name = Path(f"/proc/{vmm_pid(box)}/cgroup").read_text().split("/")[-1].strip()
+        group = cgroups.home() / name
+        assert (group / "memory.max").read_text() == f"{1024 << 20}\n"
+        for controller, limit in ("cpu", "200000 100000\n"), ("pids", "256\n"):
+            if controller in cgroups.controllers(cgroups.home()):
+                assert (group / f"{controller}.max").read_text() == limit
+    assert not group.exists()

@@ -3,7 +3,7 @@
 The names in `__all__` are the public API. Every submodule is private.
 """
 
-from agentenv_gym.env import ShellEnv, registration
+from agentenv_gym.env import RecordTrace, ShellEnv, registration
 from agentenv_gym.errors import (
     AgentEnvError,
     GuestError,
@@ -31,6 +31,7 @@ __all__ = [
     "InvalidState",
     "InvalidTask",
     "LimitExceeded",
+    "RecordTrace",
     "Result",
     "Sandbox",
     "SetupError",

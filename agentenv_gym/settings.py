@@ -20,7 +20,6 @@ MIN_MEMORY_MIB, MIN_DISK_MIB = 192, 16
 PREFIX = "AGENTENV_"
 
 _APPLICATION = "agentenv-gym"
-_RESERVED = {"memory_budget_mib", "pause_after", "suspend_after"}
 _HOST_NAME = re.compile(r"(\*\.)?((?!-)[a-z0-9_-]{1,63}\.)*(?![0-9]+$)[a-z0-9-]{1,63}")
 
 Network = Literal["none", "public", "allowlist"]
@@ -51,6 +50,9 @@ class Settings(BaseSettings):
     submit_action: str | None = "submit"
     checkpoint_every: int | None = Field(default=None, ge=1)
     vms_per_actor: int | None = Field(default=None, ge=1)
+    pause_after: float | None = Field(default=2.0, gt=0)
+    suspend_after: float | None = Field(default=300.0, gt=0)
+    memory_budget_mib: int | None = Field(default=None, ge=MIN_MEMORY_MIB)
 
     @classmethod
     def load(cls, config: str | os.PathLike[str] | None = None, **keywords: Any) -> Self:
@@ -66,8 +68,6 @@ class Settings(BaseSettings):
         }
         origin = {name: place for place, names in places.items() for name in names}
         for name, place in origin.items():
-            if name in _RESERVED:
-                raise InvalidArgument(f"setting {name!r}{place} is not supported by this release")
             if name not in cls.model_fields:
                 hint = suggest(name, cls.model_fields)
                 raise InvalidArgument(f"unknown setting {name!r}{place}.{hint}")
@@ -146,6 +146,11 @@ class Settings(BaseSettings):
                 raise ValueError("must be a folder or s3://bucket/prefix")
             return value.removesuffix("/")
         return str(cls._absolute(value)) if isinstance(value, str | Path) else value
+
+    @field_validator("pause_after", "suspend_after", "memory_budget_mib", mode="before")
+    @classmethod
+    def _blank_means_none(cls, value: object) -> object:
+        return None if value == "" else value
 
     @field_validator("submit_action")
     @classmethod

@@ -35,7 +35,7 @@ def output(sandbox, script):
 
 
 def vmm_pid(sandbox):
-    return sandbox._machine.vmm.pid
+    return sandbox._residence.machine.vmm.pid
 
 
 def layers(snapshot):

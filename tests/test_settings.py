@@ -30,7 +30,7 @@ def test_a_task_fills_in_only_what_the_user_left_out(monkeypatch):
         ({"cache_dir": ""}, "the path is empty"),
         ({"store": "gs://bucket"}, "must be a folder or s3://bucket/prefix"),
         ({"config": 3}, "cannot read the config file 3"),
-        ({"pause_after": 1}, "'pause_after' is not supported"),
+        ({"pause_after": 0}, "pause_after=0: Input should be greater than 0"),
         ({"config": "/nowhere.toml"}, "cannot read the config file /nowhere.toml"),
         ({"image": "python:3.13"}, "only the default image"),
     ],

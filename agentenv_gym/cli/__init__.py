@@ -4,11 +4,13 @@ import sys
 
 import typer
 
-from agentenv_gym.cli import images, snapshots
+from agentenv_gym.cli import images, snapshots, tasks
+from agentenv_gym.cli.cost import cost
 from agentenv_gym.cli.demo import demo
 from agentenv_gym.cli.doctor import doctor
 from agentenv_gym.cli.setup import setup
 from agentenv_gym.cli.shell import shell
+from agentenv_gym.cli.top import top
 from agentenv_gym.errors import AgentEnvError
 
 
@@ -19,8 +21,9 @@ def main() -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in demo, setup, doctor, shell:
+    for command in demo, setup, doctor, shell, top, cost:
         app.command()(command)
+    app.add_typer(tasks.app, name="tasks")
     app.add_typer(images.app, name="images")
     app.add_typer(snapshots.app, name="snapshots")
     try:

@@ -1,5 +1,6 @@
 """One episode at a time, as a Gymnasium `Env`."""
 
 from agentenv_gym.env.shell_env import ShellEnv
+from agentenv_gym.env.trace import RecordTrace
 
-__all__ = ["ShellEnv"]
+__all__ = ["RecordTrace", "ShellEnv"]

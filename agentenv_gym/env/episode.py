@@ -33,6 +33,8 @@ class Progress:
     observation: str
     info: Info
     transcript: tuple[str, ...] = ()
+    seconds: float = 0.0
+    """How long the episode's scripts have run."""
 
     def as_reset(self) -> tuple[str, dict[str, Any]]:
         return self.observation, dict(vars(self.info))
@@ -54,7 +56,9 @@ class Progress:
                 "the snapshot is of a bare Sandbox, and holds no episode: use Sandbox.restore"
             )
         saved = json.loads(data)
-        return cls(saved["observation"], Info(**saved["info"]), tuple(saved["transcript"]))
+        return cls(
+            **saved | {"info": Info(**saved["info"]), "transcript": tuple(saved["transcript"])}
+        )
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,8 @@
 """`AgentEnv/Shell-v0`: an action is a bash script, and the observation is its output."""
 
 import copy
+import math
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
@@ -20,17 +22,20 @@ from agentenv_gym.errors import (
     SandboxOSError,
     suggest,
 )
-from agentenv_gym.sandbox import Sandbox, Snapshot
+from agentenv_gym.host import metrics
+from agentenv_gym.sandbox import Sandbox, Snapshot, usage
 from agentenv_gym.sandbox.arguments import MAX_SCRIPT_BYTES, count
 from agentenv_gym.sandbox.bundle import Bundle
 from agentenv_gym.sandbox.result import MAX_MARKER_LENGTH
 from agentenv_gym.sandbox.snapshot import checked_labels
 from agentenv_gym.settings import Settings
+from agentenv_gym.storage.cache import Cache
 from agentenv_gym.tasks import Grade, Task, grading, load_tasks, variables
 from agentenv_gym.tasks.suites import TaskSource
 from agentenv_gym.tasks.templates import Templates
 
 _MIN_OBSERVATION_LENGTH = 256
+_MIN_STEP_SECONDS = 0.1
 
 
 class ResetNeeded(InvalidState, gym.error.ResetNeeded):
@@ -110,12 +115,13 @@ class ShellEnv(gym.Env[str, str]):
         self._check_open()
         start = self._chosen_start(options)
         super().reset(seed=None if seed is None else count(seed, "seed"))
-        if isinstance(start, Snapshot):
-            with start._opened() as bundle:
-                return self._resume(bundle)
-        task = start or list(self._tasks.values())[self.np_random.integers(len(self._tasks))]
-        progress = Progress(task.instruction, Info(task.id))
-        return self._begin(self._templates.start(task), progress)
+        with metrics.timing("reset"):
+            if isinstance(start, Snapshot):
+                with start._opened() as bundle:
+                    return self._resume(bundle)
+            task = start or list(self._tasks.values())[self.np_random.integers(len(self._tasks))]
+            progress = Progress(task.instruction, Info(task.id))
+            return self._begin(self._templates.start(task), progress)
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         """Run a script, or submit. The episode's last step returns its reward."""
@@ -125,23 +131,32 @@ class ShellEnv(gym.Env[str, str]):
         is_submission = action.strip() == self._settings.submit_action
         observation, info = "", Info(before.info.task_id, before.info.step + 1)
         terminated, reward = is_submission or info.step >= self._settings.max_steps, 0.0
+        seconds, limit = (
+            before.seconds,
+            self._tasks[info.task_id]._config.agent.timeout_sec or math.inf,
+        )
         try:
             if not is_submission:
-                observation, info = self._execute(action, info)
+                started = time.monotonic()
+                observation, info = self._execute(action, info, limit - seconds)
+                seconds += time.monotonic() - started
+                terminated |= seconds >= limit
             if terminated:
                 grade = self.grade()
                 reward, info = grade.reward, replace(info, error=grade.error or info.error)
         except GuestError as error:
             terminated, info = True, replace(info, error=str(error))
             self._last_grade = Grade(error=str(error))
+            metrics.count("guest_errors")
         except HostError as error:
             terminated, info = False, replace(info, env_error=True, error=str(error))
+            metrics.count("env_errors")
         self._is_running = not (terminated or info.env_error)
         if self._checkpoints and not terminated:
             info = replace(info, checkpoint=self._checkpoints.report())
         if not self._is_running:
             self._end_checkpoints(keep_reported=info.env_error)
-        self._progress = Progress(observation, info, before.transcript)
+        self._progress = Progress(observation, info, before.transcript, seconds)
         if self.render_mode:
             self._progress = self._progress.with_exchange(action)
         if not self._is_in_slot:
@@ -168,6 +183,10 @@ class ShellEnv(gym.Env[str, str]):
         self._running()
         return [self._copy(sandbox, {}) for sandbox in self.sandbox.fork(count)]
 
+    def stats(self) -> dict[str, Any]:
+        """Return what this process's VMs were promised and use, with latencies and errors."""
+        return usage.summary(usage.of_this_process(Cache.of(self._settings)))
+
     def render(self) -> str | None:
         """Return the episode so far, as a terminal would show it."""
         if self.render_mode is None:
@@ -193,9 +212,11 @@ class ShellEnv(gym.Env[str, str]):
             raise InvalidState("a live env cannot be pickled: pickle its snapshot() instead")
         return vars(self)
 
-    def _execute(self, action: str, info: Info) -> tuple[str, Info]:
+    def _execute(self, action: str, info: Info, seconds_left: float) -> tuple[str, Info]:
+        timeout = min(self._settings.step_timeout, max(seconds_left, _MIN_STEP_SECONDS))
         try:
-            result = self.sandbox.shell(action)
+            with metrics.timing("step"):
+                result = self.sandbox.shell(action, timeout)
         except (LimitExceeded, SandboxOSError) as error:
             # The policy wrote this action, so the policy is told, and the trainer runs on.
             refusal = f"not run: {error}"[:_MIN_OBSERVATION_LENGTH]

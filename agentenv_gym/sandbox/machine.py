@@ -4,7 +4,7 @@ import errno
 import os
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn, Self, TypeVar
@@ -32,6 +32,7 @@ from agentenv_gym.vmm import open_backend
 from agentenv_gym.vmm.interface import Backend, Shape, Vmm
 
 Reply = TypeVar("Reply", bound=wire.Message)
+Admit = Callable[[Shape], None]
 
 SILENCE_SECONDS = 60.0
 """How long the agent may take, beyond a script's own time limit, before it counts as dead."""
@@ -54,6 +55,7 @@ class Machine:
         self._failure: AgentEnvError | None = None
         self._channel: Channel | None = None
         self._is_paused = self._is_awake = False
+        self._is_new = True
         self._asked_at = time.monotonic()
         self._state: State
         self.vmm: Vmm
@@ -72,9 +74,10 @@ class Machine:
         return self
 
     @classmethod
-    def restore(cls, settings: Settings, origin: Origin) -> Self:
+    def restore(cls, settings: Settings, origin: Origin, admit: Admit | None = None) -> Self:
+        """Start a VM from where it was saved, once `admit` has returned."""
         backend = open_backend(settings)
-        with cls._starting(settings, backend, origin) as self:
+        with cls._starting(settings, backend, origin, admit) as self:
             self.vmm = backend.restore(self._folder, self.shape, self._link)
             self._resources.callback(self.vmm.close)
             self._is_paused = True
@@ -149,13 +152,17 @@ class Machine:
 
     @classmethod
     @contextmanager
-    def _starting(cls, settings: Settings, backend: Backend, origin: Origin) -> Iterator[Self]:
+    def _starting(
+        cls, settings: Settings, backend: Backend, origin: Origin, admit: Admit | None = None
+    ) -> Iterator[Self]:
         cache = Cache.of(settings)
         with host_errors("start a VM"), ExitStack() as undo:
             self = cls(cache)
             undo.callback(self.close)
             manifest = origin.lay_out(self._folder)
             manifest.check_compatible(backend.platform())
+            if admit:
+                admit(manifest.shape)
             self._state = State(cache, self._folder, manifest, self._resources)
             if manifest.shape.has_network:
                 self._link = self._resources.enter_context(network.attach(settings, self._folder))
@@ -163,7 +170,7 @@ class Machine:
             undo.pop_all()
 
     def _greet(self, seconds: float) -> None:
-        """Connect to the agent, and give it the time and fresh entropy."""
+        """Connect to the agent, and give it the time. A new VM gets fresh entropy too."""
         deadline = time.monotonic() + seconds
         while not self._is_awake:
             try:
@@ -171,8 +178,8 @@ class Machine:
                     self._connection.close()
                     connection = self._connection.enter_context(self.vmm.connect())
                     self._channel = Channel(connection, self._state.views.alarms)
-                _set_clock(self._channel, deadline)
-                self._is_awake = True
+                _set_clock(self._channel, deadline, is_new=self._is_new)
+                self._is_awake, self._is_new = True, False
             except (ConnectionError, TimeoutError):
                 # The agent may not listen yet, or the guest may still be dropping old connections.
                 if (
@@ -186,8 +193,6 @@ class Machine:
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        if os.getpid() != self._owner:
-            raise InvalidState("a sandbox cannot be used in a forked process: pass it a snapshot")
         if self._failure:
             raise type(self._failure)(*self._failure.args)
         try:
@@ -233,11 +238,11 @@ def _blame(cause: Exception) -> GuestError | HostError:
     return HostError(f"cannot reach the VM: {cause}")
 
 
-def _set_clock(channel: Channel, deadline: float) -> None:
+def _set_clock(channel: Channel, deadline: float, *, is_new: bool) -> None:
     """The clock ends up late by the time that the request took, so a slow one is repeated."""
     for _ in range(3):
         sent = time.monotonic()
-        channel.exchange(wire.Wake(time.time_ns(), os.urandom(32)), deadline - sent)
+        channel.exchange(wire.Wake(time.time_ns(), os.urandom(32 * is_new)), deadline - sent)
         if time.monotonic() - sent < _CLOCK_TOLERANCE_SECONDS:
             return
 

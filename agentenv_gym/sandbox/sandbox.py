@@ -1,27 +1,22 @@
 """The public face of one VM."""
 
 import os
-import threading
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from typing import Any, NoReturn, Self
 
-from agentenv_gym.errors import HostError, InvalidState, host_errors
+from agentenv_gym.errors import InvalidState
 from agentenv_gym.guest import protocol as wire
+from agentenv_gym.host import metrics
 from agentenv_gym.images import catalog
-from agentenv_gym.sandbox import arguments, files
+from agentenv_gym.sandbox import arguments, files, idle
 from agentenv_gym.sandbox.bundle import Bundle, Origin
-from agentenv_gym.sandbox.machine import Machine
+from agentenv_gym.sandbox.residence import Residence
 from agentenv_gym.sandbox.result import Result
 from agentenv_gym.sandbox.snapshot import Snapshot, checked_labels
 from agentenv_gym.sandbox.template import started_template
 from agentenv_gym.settings import Settings
-from agentenv_gym.storage import scratch
-from agentenv_gym.storage.cache import Cache
-
-_MAX_BACKLOG_BYTES = 64 << 20
 
 
 class Sandbox:
@@ -36,9 +31,6 @@ class Sandbox:
         >>> twin.shell("echo $greeting").output
         'hello\\n'
     """
-
-    _machine: Machine
-    _suspended: "tuple[Bundle, weakref.finalize[Any, Any]] | None" = None
 
     def __init__(self, image: str | None = None, **settings: Any) -> None:
         """Start a VM. The first one with a store builds the guest, which takes about a minute.
@@ -117,36 +109,20 @@ class Sandbox:
     def fork(self, count: int) -> list[Self]:
         """Start `count` independent copies of this sandbox, running processes included."""
         arguments.count(count)
-        with self._saved() as bundle:
+        with metrics.timing("fork"), self._saved() as bundle:
             return self._many_from(bundle, self._settings, count)
 
     def pause(self) -> None:
         """Stop the VM's CPUs until the next call."""
-        with self._lock:
-            if not self._suspended:
-                with self._using() as machine:
-                    machine.pause()
+        self._residence.pause()
 
     def suspend(self) -> None:
         """Save the VM and end its process, which frees its memory, until the next call."""
-        with self._lock, host_errors("suspend a VM"), ExitStack() as undo:
-            if self._suspended:
-                return
-            with self._using() as machine:
-                folder = scratch.new_folder(self._cache.scratch_root, "suspended")
-                discard = weakref.finalize(self, scratch.remove_own, folder)
-                undo.callback(machine.wake)
-                undo.callback(discard)
-                self._suspended = machine.save(folder), discard
-                undo.pop_all()
-                machine.close()
+        self._residence.suspend()
 
     def close(self) -> None:
         """End the VM at once, even while another thread waits for it. Closing twice is harmless."""
-        self._is_closed = True
-        self._machine.close()
-        if suspended := self._suspended:
-            suspended[1]()
+        self._residence.close()
 
     def __enter__(self) -> Self:
         return self
@@ -182,47 +158,6 @@ class Sandbox:
 
     def _start(self, origin: Origin, settings: Settings) -> None:
         self._settings = settings
-        self._cache = Cache.of(settings)
-        self._lock = threading.RLock()
-        self._is_closed = False
-        self._machine = Machine.restore(settings, origin)
-
-    @contextmanager
-    def _using(self) -> Iterator[Machine]:
-        """Take this sandbox's turn, and yield its VM, restored if it was suspended."""
-        with self._lock:
-            if self._suspended and not self._is_closed:
-                bundle, discard = self._suspended
-                self._machine = Machine.restore(self._settings, bundle)
-                self._suspended = None
-                discard()
-            if self._is_closed:
-                self._machine.close()
-                raise InvalidState("the sandbox is closed")
-            yield self._machine
-
-    @contextmanager
-    def _saved(
-        self, labels: dict[str, str] | None = None, attachments: Mapping[str, bytes] | None = None
-    ) -> Iterator[Bundle]:
-        """Save the VM to a folder that lasts as long as the block. The VM runs on meanwhile."""
-        with host_errors("take a snapshot"), self._cache.temporary_folder() as folder:
-            with self._using() as machine:
-                try:
-                    bundle = machine.save(folder, labels, attachments)
-                    # A swap would break the connections that a VM has open.
-                    is_offline = self._settings.network == "none"
-                    if is_offline and machine.vmm.backlog_bytes > _MAX_BACKLOG_BYTES:
-                        self._carry_on_from(bundle)
-                finally:
-                    self._machine.wake()
-            yield bundle
-
-    def _carry_on_from(self, bundle: Bundle) -> None:
-        """Swap the VM for its own restore, whose next snapshot costs only what changes."""
-        with suppress(HostError):
-            fresh = Machine.restore(self._settings, bundle)
-            old, self._machine = self._machine, fresh
-            old.close()
-            if self._is_closed:
-                fresh.close()
+        self._residence = Residence(settings, origin)
+        self._using, self._saved = self._residence.using, self._residence.saved
+        idle.watch(self._residence)

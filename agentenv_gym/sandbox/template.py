@@ -162,7 +162,7 @@ class _WithImage:
     image: ImageSource
 
     def lay_out(self, folder: Path) -> Manifest:
-        image, manifest = self.image.lay_out(folder), self.booted.lay_out(folder)
+        manifest, image = self.booted.lay_out(folder), self.image.lay_out(folder)
         # The empty layer beneath keeps the drive at the size that the guest booted with.
         layers = [*manifest.image, *image.layers]
         return manifest.model_copy(update={"image": layers, "foreign": image.foreign})

@@ -15,6 +15,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from agentenv_gym.errors import HostError
+from agentenv_gym.host import metrics
 from agentenv_gym.storage import eviction, registry, zfile
 from agentenv_gym.storage.cache import CHUNKS, Cache
 from agentenv_gym.storage.store import open_store
@@ -46,6 +47,7 @@ class Source(BaseModel, frozen=True):
             raise HostError(f"the layer {self.key} is missing from {self.location}")
         if len(data) != count:
             raise zfile.Damaged(f"the layer {self} is damaged: it is cut short")
+        metrics.count("cache_fetched_bytes", count)
         return data
 
     def __str__(self) -> str:
@@ -105,9 +107,9 @@ class _Chunks:
         for number in range(offset // CHUNK_BYTES, last + 1):
             base = number * CHUNK_BYTES
             start, stop = max(offset - base, 0), min(end - base, CHUNK_BYTES)
-            parts.append(
-                self._cached(number, start, stop) or self._fetched(number, last)[start:stop]
-            )
+            cached = self._cached(number, start, stop)
+            metrics.count("cache_hits" if cached else "cache_misses")
+            parts.append(cached or self._fetched(number, last)[start:stop])
         return b"".join(parts)
 
     def drop(self) -> None:

@@ -25,6 +25,7 @@ from typing import TypeVar
 from filelock import FileLock
 
 from agentenv_gym.errors import HostError, host_errors
+from agentenv_gym.host import metrics
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage import blobs, eviction, lease, sparse, views, zfile
 from agentenv_gym.storage.cache import LAYERS, Cache
@@ -40,6 +41,7 @@ UPLOAD, COLLECTION, PROCESS, EXCLUSIVE = "upload", "collection", "process", "exc
 _PARALLEL_REQUESTS = 8
 # One request gets all of such a layer, and its digest can then be checked.
 _SMALL_BYTES = 1 << 20
+_LARGEST_SHARE = 1 / 8
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -94,6 +96,7 @@ class Repository:
                 (folder / (name + SUFFIX)).write_text(source.model_dump_json())
             own = record.digests() - record.foreign.keys()
             absent = [name for name in own if not self._link_fetched(name, folder)]
+            metrics.count("cache_hits", len(own) - len(absent))
             unknown = [x for x in absent if x in eager or not self.pins.link(x, folder)]
             try:
                 in_parallel(lambda name: self._obtain(name, folder, name in eager), unknown)
@@ -145,6 +148,7 @@ class Repository:
         # A node's processes fetch a layer once between them. 256 locks serve all layers.
         with FileLock(self._fetched / f"{name[:2]}.lock"):
             if not self._link_fetched(name, folder):
+                metrics.count("cache_misses")
                 download(source, folder / name, self.cache)
                 self._remember(folder / name)
 
@@ -164,9 +168,11 @@ class Repository:
         return Source(location=self.location, key=stored.key, size=stored.size)
 
     def _remember(self, path: Path) -> None:
+        """Keep a copy. A VM would hold all of it, so a large one is better read by range."""
         with suppress(OSError):
-            self._fetched.mkdir(exist_ok=True)
-            os.link(path, self._fetched / path.name)
+            if path.stat().st_size < self.cache.limit_bytes * _LARGEST_SHARE:
+                self._fetched.mkdir(exist_ok=True)
+                os.link(path, self._fetched / path.name)
 
     def _missing(self, name: str) -> HostError:
         return HostError(f"the layer {name} is missing from the store {self.location}")

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ import ray
 from ray.exceptions import RayError
 
 from agentenv_gym.errors import HostError, InvalidArgument, InvalidState
+from agentenv_gym.host import metrics
+from agentenv_gym.sandbox.usage import Tallies
 from agentenv_gym.settings import Settings
 from agentenv_gym.vector import ray_runtime
 from agentenv_gym.vector.cluster import Cluster, start_actor
@@ -45,6 +47,7 @@ class Pool:
         self._owner = os.getpid()
         self.heritages = [Heritage() for _ in range(size)]
         self._actors: dict[int, Any] = {}
+        self.tally: dict[str, float] = {}
         self._nodes: dict[int, str] = {}
         with ExitStack() as resources:
             resources.enter_context(ray_runtime.running())
@@ -90,6 +93,7 @@ class Pool:
             group = ticket.slots[0] // self._per_actor
             if self._actors.get(group) is ticket.actor:
                 ray.kill(self._actors.pop(group))
+            metrics.count("env_errors", len(ticket.slots), self.tally)
             lost = ActorLost(f"the Ray actor was lost ({type(error).__name__}): {error}")
             return dict.fromkeys(ticket.slots, Outcome(error=lost))
         return {slot: cloudpickle.loads(answer) for slot, answer in answers.items()}
@@ -102,6 +106,15 @@ class Pool:
                 outcomes |= self.redeem(ticket)
             calls = {x: calls[x] for x in calls if isinstance(outcomes[x].error, ActorLost)}
         return outcomes
+
+    def tallies(self) -> Tallies:
+        """Ask the actors that are alive, even while their slots are busy."""
+        found: Tallies = {"driver": self.tally}
+        asked = [actor.tallies.remote() for actor in self._actors.values() if self._is_connected()]
+        for answer in asked:
+            with suppress(RayError):
+                found |= ray.get(answer)
+        return found
 
     def close(self) -> None:
         if os.getpid() == self._owner:
@@ -116,7 +129,7 @@ class Pool:
         for group, own, node in zip(groups, members, nodes, strict=True):
             heritages = {slot: cloudpickle.dumps(self.heritages[slot]) for slot in own}
             arguments = self.cluster.surroundings(node), self._env_fn, heritages
-            # An episode's call for each slot, a query beside it, and a spare one for closing.
+            # An episode's call for each slot, a query beside it, and a spare one for the rest.
             threads = 2 * len(own) + 1
             self._actors[group] = start_actor(_WORKER, node, *arguments, max_concurrency=threads)
             self._nodes[group] = node

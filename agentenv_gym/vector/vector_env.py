@@ -14,8 +14,9 @@ from gymnasium.vector.utils import batch_space
 from agentenv_gym.env.episode import Progress
 from agentenv_gym.env.registration import SHELL_ID, register
 from agentenv_gym.errors import HostError, InvalidArgument, InvalidState
+from agentenv_gym.host import metrics
 from agentenv_gym.images.build import build_guest
-from agentenv_gym.sandbox import Snapshot
+from agentenv_gym.sandbox import Snapshot, usage
 from agentenv_gym.sandbox.arguments import count
 from agentenv_gym.sandbox.snapshot import checked_labels
 from agentenv_gym.storage.cache import Cache
@@ -139,7 +140,7 @@ class AgentVectorEnv(VectorEnv[Any, Any, Any]):
         moves = {slot: source for slot, source in enumerate(each) if source != slot}
         self._slots.check(moves)
         cluster, node_of = self._pool.cluster, self._pool.node_of
-        with ExitStack() as stack:
+        with metrics.timing("fork", self._pool.tally), ExitStack() as stack:
             saved = self._save(sorted(set(moves.values())), {})
             travelling = {x for slot, x in moves.items() if node_of(slot) != node_of(x)}
             for source, snapshot in saved.items():
@@ -163,6 +164,11 @@ class AgentVectorEnv(VectorEnv[Any, Any, Any]):
         slots = self._ids(env_ids)
         self._slots.check(slots, begun=True)
         return self._ask("grade", dict.fromkeys(slots, ()))
+
+    def stats(self) -> dict[str, Any]:
+        """Return what the VMs were promised, what they and their actors use, and how they fare."""
+        self._check_open()
+        return usage.summary(self._pool.tallies())
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method in every slot, or read the attribute if it is not callable."""

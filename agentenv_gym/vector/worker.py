@@ -16,11 +16,14 @@ import cloudpickle
 from agentenv_gym import vmm
 from agentenv_gym.errors import AgentEnvError, InvalidState
 from agentenv_gym.images import catalog
+from agentenv_gym.sandbox import usage
 from agentenv_gym.settings import PREFIX, Settings
 from agentenv_gym.storage import scratch
+from agentenv_gym.storage.cache import Cache
 from agentenv_gym.storage.registry import LOGIN_VARIABLES
 from agentenv_gym.tasks import grading
-from agentenv_gym.vector.slot import Heritage, Slot
+from agentenv_gym.vector import prometheus
+from agentenv_gym.vector.slot import Heritage, Slot, core_of
 from agentenv_gym.vector.wrapper_state import AnyEnv
 
 
@@ -83,12 +86,16 @@ class Worker:
         self._env_fn = env_fn
         self._heritages = heritages
         self._slots: dict[int, Slot] = {}
+        self._cache: Cache | None = None
         self._turns = {index: threading.Lock() for index in heritages}
         self._threads = ThreadPoolExecutor(2 * len(heritages))
 
     def run(self, calls: dict[int, bytes]) -> dict[int, bytes]:
         spread = map if len(calls) == 1 else self._threads.map
         return dict(zip(calls, spread(self._run_one, calls, calls.values()), strict=True))
+
+    def tallies(self) -> usage.Tallies:
+        return usage.of_this_process(self._cache) if self._cache else {}
 
     def close(self) -> None:
         try:
@@ -112,7 +119,11 @@ class Worker:
         if index not in self._slots:
             env_fn: Callable[[], AnyEnv] = cloudpickle.loads(self._env_fn)
             heritage: Heritage = cloudpickle.loads(self._heritages[index])
-            self._slots[index] = Slot(env_fn(), heritage)
+            env = env_fn()
+            self._slots[index] = Slot(env, heritage)
+            if self._cache is None:
+                self._cache = Cache.of(core_of(env)._settings)
+                prometheus.export(self._cache)
         return self._slots[index]
 
 

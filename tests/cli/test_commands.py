@@ -4,7 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from agentenv_gym import Sandbox
+from tests import oci
+from tests.support import eventually, write_task
 
 
 def run(*arguments, typed="", **variables):
@@ -75,3 +79,74 @@ def test_snapshots_are_listed_removed_and_collected(roomy, monkeypatch):
     assert run("snapshots", "rm", "--label", "run=cli").stdout.split() == [kept.id, passing.id]
     assert json.loads(run("snapshots", "gc", "--json").stdout)["store_bytes"] > 50 << 20
     assert [path for path in roomy.rglob("*") if path.is_file()] == []
+
+
+def test_a_new_task_is_listed_and_passes_its_check(tmp_path):
+    folder = str(tmp_path / "mine")
+    assert run("tasks", "new", folder).returncode == 0
+    assert "exists already" in run("tasks", "new", folder).stderr
+    (row,) = json.loads(run("tasks", "list", "--json", folder).stdout)
+    assert (row["id"], row["grading"], row["image"]) == ("mine", "separate", "default")
+    assert run("tasks", "check", folder).stdout == "ok   mine\n1 ok, 0 failed\n"
+
+
+def test_check_fails_a_task_that_pays_for_nothing_or_has_no_solution(tmp_path):
+    write_task(
+        tmp_path / "free", "", "echo 1 >/logs/verifier/reward.txt", **{"solution/solve.sh": ":"}
+    )
+    write_task(tmp_path / "unsolved")
+    result = run("tasks", "check", tmp_path)
+    assert result.returncode == 1 and result.stdout.endswith("0 ok, 2 failed\n")
+    assert "empty episode scored 1, not 0" in result.stdout and "has no solution" in result.stdout
+
+
+def test_import_writes_humaneval(tmp_path):
+    assert run("tasks", "import", "humaneval", tmp_path).stdout.startswith("Wrote 164 tasks")
+    assert "Did you mean 'humaneval'" in run("tasks", "import", "human-eval").stderr
+
+
+def test_images_are_pulled_built_listed_and_removed(tmp_path):
+    own = {"AGENTENV_STORE": str(tmp_path / "store")}
+    image = oci.layout(tmp_path / "layout", oci.busybox())
+    (tmp_path / "context").mkdir()
+    (tmp_path / "context/Dockerfile").write_text("FROM scratch\nCOPY Dockerfile /\n")
+    assert "Pulling oci:" in run("images", "pull", image, **own).stderr
+    built = run("images", "build", tmp_path / "context", **own).stdout.split()[0]
+    rows = json.loads(run("images", "list", "--json", **own).stdout)
+    assert [row["names"] for row in rows] == [[image], [str(tmp_path / "context")]]
+    assert "the store has no image 'other'" in run("images", "rm", image, "other", **own).stderr
+    assert len(run("images", "rm", image, built, **own).stdout.split()) == 2
+    assert run("images", "list", **own).stdout == "There are no images.\n"
+    assert json.loads(run("snapshots", "gc", "--json", **own).stdout)["store_bytes"] > 1 << 19
+
+
+def test_top_sees_the_vms_of_another_process(roomy):
+    own = {"AGENTENV_CACHE_DIR": str(roomy / "cache")}
+    with Sandbox(cache_dir=roomy / "cache") as box, box.fork(1)[0] as child:
+        box.pause()
+        child.suspend()
+        tiers = {"running": 0, "paused": 1, "suspended": 1}
+        assert eventually(lambda: json.loads(run("top", "--json", **own).stdout)["vms"] == tiers)
+        page = run("top", "--once", "--every=0.1", **own).stdout
+    assert "VMs: 0 running, 1 paused, 1 suspended" in page and "1,024" in page
+
+
+@pytest.mark.parametrize(("think", "is_busy"), [(6, False), (0, True)])
+def test_cost_replays_a_trace(tmp_path, think, is_busy):
+    events = [
+        {"id": "a", "task": "count-errors", "seconds": 0},
+        {"id": "b", "after": "a", "task": "", "seconds": 0, "think_seconds": think, "action": "ls"},
+    ]
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, events)))
+    command = "cost", tmp_path / "trace", "--cpu-price=2", "--memory-price=4", "--copies=2"
+    if is_busy:
+        text = run(*command).stdout
+        assert "too little idle time" in text and "by request  █" in text
+        return
+    report = json.loads(run(*command, "--envs=10", "--hours=5", "--json").stdout)
+    used = report["per_env"]
+    assert report["cost"]["by_request"] == pytest.approx(10 * 5 * (2 + 4 * 0.5))
+    assert report["cost"]["by_use"] == pytest.approx(
+        50 * (2 * used["used_cpus"] + 4 * used["used_gib"])
+    )
+    assert min(report["ratios"].values()) > 1 and not report["too_little_idle_time"]

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.conformance
 @pytest.fixture
 def env(make):
     """An episode that has earned its reward. Whatever happens to it, the next one must work."""
-    env = make(step_timeout=5).unwrapped
+    env = make(step_timeout=5, pause_after=None).unwrapped
     env.reset(options={"task": "alpha"})
     env.step("echo alpha >answer")
     yield env
@@ -46,7 +46,7 @@ def test_a_killed_vmm_is_ours(env, number, action):
     kill.start()
     if action == "submit":
         kill.join()
-        env.sandbox._machine.vmm._process.wait()
+        env.sandbox._residence.machine.vmm._process.wait()
     assert_ours(env.step(action), "signal")
 
 
@@ -84,7 +84,7 @@ def test_running_out_of_descriptors_is_ours(env):
 
 
 def test_a_graders_vm_that_does_not_wake_is_ours(env, monkeypatch):
-    def garbage(channel, deadline):
+    def garbage(*arguments, **options):
         raise wire.ProtocolError("garbage")
 
     with monkeypatch.context() as patch:
@@ -95,13 +95,13 @@ def test_a_graders_vm_that_does_not_wake_is_ours(env, monkeypatch):
 @pytest.mark.parametrize("action", ["ls", "submit"])
 def test_a_kernel_panic_is_the_policys(env, action):
     # The agent is process 1, and a frame that it cannot read ends it.
-    env.sandbox._machine._channel._connection.sendall(b"\xff" * 8)
+    env.sandbox._residence.machine._channel._connection.sendall(b"\xff" * 8)
     assert_the_policys(env.step(action), "the guest crashed")
 
 
 def test_silence_is_the_policys(env, monkeypatch):
     # The agent waits for the rest of a frame that never comes.
-    env.sandbox._machine._channel._connection.sendall(b"\0\x10\0\0")
+    env.sandbox._residence.machine._channel._connection.sendall(b"\0\x10\0\0")
     with monkeypatch.context() as patch:
         patch.setattr(machine, "SILENCE_SECONDS", 1)
         assert_the_policys(env.step("ls"), "the guest fell silent")
@@ -116,7 +116,7 @@ def test_garbage_is_the_policys(env, garbage):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.sendall(garbage)
-        env.sandbox._machine._channel = Channel(ours)
+        env.sandbox._residence.machine._channel = Channel(ours)
         assert_the_policys(env.step("ls"), "the guest sent")
 
 

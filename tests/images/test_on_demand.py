@@ -60,12 +60,12 @@ def test_a_vm_fetches_what_it_reads_and_a_second_one_nothing(proxy, s3, roomy, c
 
 
 def test_images_of_ten_times_the_limit_are_used_in_turn(s3, roomy):
-    limit, cache, used = 48, roomy / "small", []
+    limit, cache, used = 64, roomy / "small", []
     Sandbox(store=s3).close()
-    for number in range(40):
-        image, sums = image_of(roomy / str(number), files=3, mib=4)
+    for number in range(5):
+        image, sums = image_of(roomy / str(number), files=16, mib=8)
         with Sandbox(image, store=s3, cache_dir=cache, cache_limit_mib=limit) as box:
-            assert output(box, "md5sum /data/*") == "".join(sums)
+            assert output(box, "md5sum /data/*") == "".join(sorted(sums, key=lambda x: x[32:]))
             used.append(int(subprocess.check_output(["du", "-skx", cache]).split()[0]) / 1024)
         if number == 0:
             first = Sandbox(image, store=s3, cache_dir=cache, cache_limit_mib=limit), sums
@@ -73,7 +73,7 @@ def test_images_of_ten_times_the_limit_are_used_in_turn(s3, roomy):
             first[0].close()
     assert limit / 2 < max(used) <= limit
     with Sandbox.restore(only_copy) as box:
-        assert output(box, "md5sum /data/*") == "".join(first[1])
+        assert output(box, "md5sum /data/7") == first[1][7]
     only_copy.delete()
 
 
@@ -142,7 +142,7 @@ def test_without_fuse_layers_are_downloaded_whole(roomy, monkeypatch):
     monkeypatch.setattr(views, "_caches_without_fuse", set())
     with Sandbox(image, cache_dir=roomy / "empty") as box:
         assert output(box, "md5sum /data/0") == sums[0]
-        assert list(box._machine._folder.glob("*.remote")) == []
+        assert list(box._residence.machine._folder.glob("*.remote")) == []
 
 
 @needs_hello

@@ -21,7 +21,7 @@ def test_a_snapshot_stores_what_changed_and_not_what_was_read(box):
     read = box.snapshot()
     assert 5 < added_mib(changed, full) < 15
     assert added_mib(read, changed) < 4
-    assert box._machine.vmm.backlog_bytes < 40 << 20
+    assert box._residence.machine.vmm.backlog_bytes < 40 << 20
     with Sandbox.restore(read) as restored:
         assert output(restored, "cksum /dev/shm/data") == checksum
 

@@ -8,13 +8,13 @@ import threading
 import time
 
 import pytest
-from agentenv_gym.sandbox.bundle import Manifest
-from agentenv_gym.sandbox.collection import collect_cache, collect_store
-from agentenv_gym.storage.repository import Repository
 
 from agentenv_gym import HostError, IncompatibleSnapshot, Sandbox, Snapshot, SnapshotNotFound
+from agentenv_gym.sandbox.bundle import Manifest
+from agentenv_gym.sandbox.collection import collect_cache, collect_store
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage import lease
+from agentenv_gym.storage.repository import Repository
 from agentenv_gym.storage.store import open_store
 from tests.support import ROOT, output, python
 
@@ -82,7 +82,9 @@ def test_collection_takes_only_what_nothing_needs(saving, store, roomy):
         child.delete()
         collector = repository(store, cache_dir=roomy / "cache")
         collect_store(collector)
-        assert stored_layers(store) == {x.stem for x in running._machine._folder.glob("*.remote")}
+        assert stored_layers(store) == {
+            x.stem for x in running._residence.machine._folder.glob("*.remote")
+        }
         collect_cache(collector)
         assert output(running, "curl --version")
         again = running.snapshot()

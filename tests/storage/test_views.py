@@ -26,7 +26,7 @@ def test_siblings_share_their_parents_memory_and_disk(box, closing):
     maps = psutil.Process(vmm_pid(child)).memory_maps()
     (memory,) = (each for each in maps if "/memory-" in each.path)
     assert memory.shared_clean > 40 << 20
-    assert (child._machine._folder / WRITES).stat().st_blocks * 512 < 1 << 20
+    assert (child._residence.machine._folder / WRITES).stat().st_blocks * 512 < 1 << 20
 
 
 @pytest.mark.parametrize("action", ["sleep 999", "cat /usr/bin/git >/file; sync"])

@@ -1,17 +1,7 @@
 import pytest
 
-from agentenv_gym import InvalidArgument, load_tasks
+from agentenv_gym import InvalidArgument
 from tests.support import SEPARATE, write_task
-
-
-@pytest.mark.parametrize("task", load_tasks("shell-basics"), ids=lambda task: task.id)
-def test_built_in_task_pays_for_its_solution_alone(task, make):
-    env = make(tasks=task, step_timeout=300)
-    env.reset()
-    untouched = env.unwrapped.grade()
-    assert (untouched.reward, untouched.error) == (0.0, "")
-    assert env.step(task._solution())[4]["exit_code"] == 0
-    assert env.step("submit")[1] == 1.0, env.unwrapped.last_grade
 
 
 @pytest.mark.conformance

@@ -40,7 +40,7 @@ def test_a_vmm_dies_with_its_owner_although_a_fork_of_that_lives():
         from agentenv_gym import Sandbox
         box = Sandbox()
         if os.fork():
-            print(box._machine.vmm.pid)
+            print(box._residence.machine.vmm.pid)
         sys.stdin.read()
     """
     with python(code) as owner:

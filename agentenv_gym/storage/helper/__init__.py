@@ -15,6 +15,7 @@ The helper speaks unasked only to send {"error"}, when it could not serve one of
 VERSION = 1
 LOCK = "lock"
 MOUNT = "files"
+REPORT = "report.json"
 SOCKET = "socket"
 DISK = "disk"
 """The one stack that a VM writes to."""

@@ -12,7 +12,8 @@ from typing import NoReturn
 
 from filelock import FileLock, Timeout
 
-from agentenv_gym.storage.helper import LOCK, MOUNT, SOCKET
+from agentenv_gym.host import metrics
+from agentenv_gym.storage.helper import LOCK, MOUNT, REPORT, SOCKET
 from agentenv_gym.storage.helper.filesystem import FileSystem
 from agentenv_gym.storage.helper.session import Session
 
@@ -53,6 +54,7 @@ def _accept(home: Path, files: FileSystem) -> NoReturn:
     Path(SOCKET).unlink(missing_ok=True)
     listener = socket.create_server(SOCKET, family=socket.AF_UNIX, backlog=4096)
     listener.settimeout(_LINGER_SECONDS / 2)
+    metrics.write_report(home / REPORT)
     print(os.getpid(), flush=True)
     clients: list[threading.Thread] = []
     was_idle = False
@@ -66,6 +68,7 @@ def _accept(home: Path, files: FileSystem) -> NoReturn:
             if was_idle:
                 _try_to_exit(home)
             was_idle = not any(client.is_alive() for client in clients)
+        metrics.write_report(home / REPORT)
         clients = [client for client in clients if client.is_alive()]
 
 

@@ -78,7 +78,8 @@ class ServedFiles:
         self._ask(ask="forget")
 
     def touched(self) -> dict[str, Ranges]:
-        return dict(self._ask(ask="touched")["ranges"])
+        found = self._ask(ask="touched")["ranges"]
+        return {role: [(start, end) for start, end in ranges] for role, ranges in found.items()}
 
     def stall(self, seconds: float) -> HostError | None:
         try:

@@ -1,0 +1,1 @@
+"""Measurements that users can make on their own hardware and workloads."""

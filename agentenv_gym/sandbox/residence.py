@@ -1,0 +1,157 @@
+"""Where a sandbox's state is: in a VM that runs, in one that is paused, or in a snapshot."""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from agentenv_gym.errors import HostError, InvalidState, host_errors
+from agentenv_gym.host import metrics
+from agentenv_gym.sandbox import admission, ledger
+from agentenv_gym.sandbox.bundle import Bundle, Origin
+from agentenv_gym.sandbox.machine import Machine
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage import scratch
+from agentenv_gym.storage.cache import Cache
+
+_MAX_BACKLOG_BYTES = 64 << 20
+
+
+class Residence:
+    """Whoever holds `lock` has the VM. `pause` and `suspend` do not count as using it."""
+
+    def __init__(self, settings: Settings, origin: Origin) -> None:
+        self.settings = settings
+        self.lock = threading.RLock()
+        self.tier: ledger.Tier = "starting"
+        self.is_closed = False
+        self._cache, self._owner = Cache.of(settings), os.getpid()
+        self._suspended: tuple[Bundle, weakref.finalize[Any, Any]] | None = None
+        self._users = 0
+        with host_errors("start a VM"):
+            self.entry = ledger.Entry(self._cache)
+        self._leave = weakref.finalize(self, self.entry.remove)
+        with ExitStack() as undo:
+            undo.callback(self._leave)
+            self._start(origin)
+            undo.pop_all()
+        self.last_used = time.monotonic()
+        self.entry.mark(is_busy=False)
+
+    @contextmanager
+    def using(self) -> Iterator[Machine]:
+        """Take this sandbox's turn, and yield its VM, awake."""
+        self._check_owner()
+        with self.lock:
+            self._users += 1
+            self.entry.mark(is_busy=True)
+            try:
+                self._wake()
+                yield self.machine
+            finally:
+                self._users -= 1
+                self.entry.mark(is_busy=self._users > 0)
+                self.last_used = time.monotonic()
+
+    @contextmanager
+    def saved(
+        self, labels: dict[str, str] | None = None, attachments: Mapping[str, bytes] | None = None
+    ) -> Iterator[Bundle]:
+        """Save the VM to a folder that lasts as long as the block. The VM runs on meanwhile."""
+        with host_errors("take a snapshot"), self._cache.temporary_folder() as folder:
+            with self.using() as machine, metrics.timing("snapshot"):
+                try:
+                    bundle = machine.save(folder, labels, attachments)
+                    # A swap would break the connections that a VM has open.
+                    is_offline = self.settings.network == "none"
+                    if is_offline and machine.vmm.backlog_bytes > _MAX_BACKLOG_BYTES:
+                        self._carry_on_from(bundle)
+                finally:
+                    self.machine.wake()
+            yield bundle
+
+    def pause(self) -> None:
+        self._check_owner()
+        with self.lock:
+            self._check_open()
+            if self.tier == "running":
+                self.machine.pause()
+                self._enter("paused")
+
+    def suspend(self) -> None:
+        """If this raises, the VM runs on."""
+        self._check_owner()
+        with self.lock, host_errors("suspend a VM"), ExitStack() as undo:
+            self._check_open()
+            if self._suspended:
+                return
+            folder = scratch.new_folder(self._cache.scratch_root, "suspended")
+            discard = weakref.finalize(self, scratch.remove_own, folder)
+            undo.callback(self._enter, "running")
+            undo.callback(self.machine.wake)
+            undo.callback(discard)
+            self._suspended = self.machine.save(folder), discard
+            self._check_open()
+            undo.pop_all()
+            self.machine.close()
+            self._enter("suspended")
+
+    def close(self) -> None:
+        """End the VM at once, even while another thread has it."""
+        self.is_closed = True
+        self.machine.close()
+        if suspended := self._suspended:
+            suspended[1]()
+        self._leave()
+
+    def _wake(self) -> None:
+        self._check_open()
+        if self.tier == "paused":
+            with metrics.timing("wake"):
+                self.machine.wake()
+            self._enter("running")
+        elif self._suspended:
+            bundle, discard = self._suspended
+            try:
+                with metrics.timing("wake"):
+                    self._start(bundle)
+            except BaseException:
+                self._enter("suspended")
+                self._check_open()
+                raise
+            self._suspended = None
+            discard()
+            self._check_open()
+
+    def _start(self, origin: Origin) -> None:
+        self.machine: Machine = Machine.restore(
+            self.settings, origin, lambda shape: admission.admit(self.settings, shape, self.entry)
+        )
+        self._enter("running")
+
+    def _carry_on_from(self, bundle: Bundle) -> None:
+        """Swap the VM for its own restore, whose next snapshot costs only what changes."""
+        with suppress(HostError):
+            fresh = Machine.restore(self.settings, bundle)
+            old, self.machine = self.machine, fresh
+            old.close()
+            self._enter("running")
+            self._check_open()
+
+    def _enter(self, tier: ledger.Tier) -> None:
+        self.tier = tier
+        pid = 0 if tier == "suspended" else self.machine.vmm.pid
+        self.entry.write(tier, self.machine.shape, pid)
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            self.machine.close()
+            raise InvalidState("the sandbox is closed")
+
+    def _check_owner(self) -> None:
+        # In a fork, the lock may be held for ever by a thread that is not there.
+        if os.getpid() != self._owner:
+            raise InvalidState("a sandbox cannot be used in a forked process: pass it a snapshot")

@@ -1,0 +1,1 @@
+sed -Ei 's/[[:alnum:]._+-]+@[[:alnum:]-]+(\.[[:alnum:]-]+)+/<email>/g; s/\btoken=[^ &]+/token=<token>/g' /app/support.log

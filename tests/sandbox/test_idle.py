@@ -1,0 +1,176 @@
+import hashlib
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from agentenv_gym import InvalidState, LimitExceeded, Sandbox
+from agentenv_gym.host import memory
+from agentenv_gym.sandbox import ledger
+from agentenv_gym.storage import lsmt, views
+from agentenv_gym.storage.cache import Cache
+from agentenv_gym.storage.helper import client
+from tests.support import eventually, is_running, output, python, vmm_pid
+
+MIB = 1 << 20
+
+
+def reaches(box, tier):
+    return eventually(lambda: box._residence.tier == tier, 300)
+
+
+def held_mib(box):
+    return memory.private_bytes(vmm_pid(box)) / MIB
+
+
+@pytest.mark.conformance
+def test_a_quiet_vm_is_paused_then_suspended_and_wakes_as_it_was():
+    with Sandbox(pause_after=0.3, suspend_after=None) as box:
+        output(box, "value=kept; sleep infinity &")
+        assert reaches(box, "paused")
+        process = psutil.Process(vmm_pid(box))
+        before = sum(process.cpu_times()[:2])
+        time.sleep(2)
+        assert sum(process.cpu_times()[:2]) - before <= 0.02
+        started, seen = time.time(), float(output(box, "echo $EPOCHREALTIME"))
+        assert started - 1 < seen < time.time() + 1
+        with Sandbox.restore(box.snapshot(), pause_after=0.3, suspend_after=1) as twin:
+            pid = vmm_pid(twin)
+            assert reaches(twin, "suspended") and not is_running(pid)
+            assert output(twin, "kill -0 $! && echo $value") == "kept\n"
+
+
+@pytest.mark.parametrize(
+    "job", ["sleep 3", "python3 -c 'import time; time.sleep(3)'", "timeout 3 md5sum /dev/zero"]
+)
+def test_a_vm_whose_job_is_at_work_rests_only_when_that_is_done(job):
+    with Sandbox(pause_after=0.2, suspend_after=0.4) as box:
+        output(box, f"({job}; touch /done) &")
+        assert reaches(box, "suspended")
+        assert output(box, "echo /don[e]") == "/done\n"
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize(
+    "waste",
+    ["head -c 200M /dev/zero >/tmp/a; sync", "dd if=/dev/zero of=/dev/null bs=200M count=1"],
+    ids=["page cache", "freed"],
+)
+def test_memory_goes_back_to_the_host_and_snapshots_stay_right(waste):
+    with Sandbox(pause_after=1) as box:
+        checksum = output(box, "head -c 9M /dev/urandom | tee /dev/shm/data | cksum")
+        before = held_mib(box)
+        output(box, waste)
+        assert eventually(lambda: held_mib(box) < before + 60, 300)
+        with box.fork(1)[0] as child:
+            for each in box, child:
+                output(each, "dd if=/dev/zero of=/dev/null bs=50M count=1")
+                assert output(each, "cksum </dev/shm/data") == checksum
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("has_fuse", [True, False])
+def test_a_clone_that_frees_inherited_data_harms_no_sibling(has_fuse, monkeypatch, closing):
+    if not has_fuse:
+        monkeypatch.setattr(client, "fuse_problem", lambda: "it is absent")
+        monkeypatch.setattr(views, "_caches_without_fuse", set())
+    parent = closing(Sandbox())
+    checksum = output(parent, "head -c 40M /dev/urandom | tee /dev/shm/data | cksum")
+    freeing, sibling = map(closing, parent.fork(2))
+
+    def shared_memory():
+        with (sibling._residence.machine._folder / "memory").open("rb") as file:
+            return hashlib.file_digest(file, "sha1").digest()
+
+    before = shared_memory()
+    output(freeing, "cksum /dev/shm/data; rm /dev/shm/data; sleep 8")
+    assert output(sibling, "cksum </dev/shm/data") == checksum
+    assert shared_memory() == before
+
+
+def test_a_hundred_rounds_racing_against_the_idle_timer():
+    generator, box = random.Random(0), Sandbox(memory_mib=512, pause_after=0.01, suspend_after=0.02)
+    for number in range(100):
+        output(box, f"trail+={number},; echo -n {number}, >>/trail")
+        box.suspend() if number % 2 else time.sleep(generator.uniform(0, 0.6))
+        if number % 10 == 0:
+            (child,) = box.fork(1)
+            time.sleep(generator.uniform(0, 0.5))
+            pid = vmm_pid(box)
+            box.close()
+            assert eventually(lambda pid=pid: not is_running(pid))
+            box = child
+    with box:
+        expected = "".join(f"{number}," for number in range(100))
+        assert output(box, "echo -n $trail; cat /trail") == 2 * expected
+    own = box._residence.entry.folder
+    assert eventually(lambda: not [*own.glob("suspended-*"), *ledger.rows(own)])
+
+
+def test_closing_a_sandbox_while_it_wakes_leaves_no_vm():
+    generator = random.Random(0)
+    for _ in range(8):
+        box = Sandbox()
+        box.suspend()
+        closer = threading.Timer(generator.uniform(0, 0.2), box.close)
+        closer.start()
+        with suppress(InvalidState):
+            box.shell("true")
+        closer.join()
+        assert not is_running(vmm_pid(box))
+
+
+def test_a_suspend_that_fails_leaves_the_vm_running(monkeypatch, caplog):
+    def no_room(*arguments):
+        raise OSError(28, "No space left on device")
+
+    with Sandbox(pause_after=0.2, suspend_after=0.4) as box:
+        with monkeypatch.context() as patch:
+            patch.setattr(lsmt, "write", no_room)
+            output(box, "value=kept")
+            pid = vmm_pid(box)
+            assert eventually(lambda: "No space" in caplog.text, 60)
+            assert box._residence.tier == "running"
+        assert (output(box, "echo $value"), vmm_pid(box)) == ("kept\n", pid)
+
+
+def test_a_vm_that_can_never_fit_is_refused_at_once():
+    with pytest.raises(LimitExceeded, match="512 MiB can never fit in memory_budget_mib=256"):
+        Sandbox(memory_budget_mib=256)
+
+
+CROWD = """
+    import sys
+    from agentenv_gym import Sandbox
+    boxes = [Sandbox() for _ in range(4)]
+    for number, box in enumerate(boxes):
+        box.shell(f"head -c 50M /dev/zero >/dev/shm/data; echo {number} >/dev/shm/name")
+    print("".join(box.shell("cat /dev/shm/name").output for box in boxes).split())
+    input()
+"""
+
+
+def test_the_budget_holds_across_processes(roomy):
+    Sandbox().close()
+    budget, cache, peak = 512, Cache(roomy / "cache"), 0
+    settings = {"AGENTENV_MEMORY_BUDGET_MIB": budget, "AGENTENV_CACHE_DIR": cache.root}
+
+    def rows():
+        return [row for owner in ledger.owners(cache) for row in ledger.rows(owner)]
+
+    with python(CROWD, **settings) as one, python(CROWD, **settings) as two:
+        with ThreadPoolExecutor() as threads:
+            answers = [threads.submit(each.stdout.readline) for each in (one, two)]
+            while not all(answer.done() for answer in answers):
+                peak = max(peak, sum(memory.private_bytes(row.pid) for row in rows()) / MIB)
+                time.sleep(0.05)
+        assert [answer.result() for answer in answers] == ["['0', '1', '2', '3']\n"] * 2
+        assert len(rows()) == 8 and "suspended" in {row.tier for row in rows()}
+        for each in one, two:
+            each.communicate("\n")
+    # Two guests may be growing at any moment, and a busy one is never suspended.
+    assert budget / 2 < peak < budget + 2 * 60

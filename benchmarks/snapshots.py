@@ -1,4 +1,4 @@
-"""What snapshots cost: `python benchmarks/snapshots.py [size | tree | depth | large]...`."""
+"""What snapshots cost: `python -m benchmarks.snapshots [size | tree | depth | large]...`."""
 
 import random
 import statistics

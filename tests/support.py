@@ -8,9 +8,11 @@ from pathlib import Path
 
 import gymnasium as gym
 import psutil
+import pytest
 
 SHELL = "agentenv_gym:AgentEnv/Shell-v0"
 ROOT = Path(__file__).parent.parent
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it acts as several users")
 SEPARATE = 'artifacts = ["/app/answer"]\n[verifier]\nenvironment_mode = "separate"\n'
 
 

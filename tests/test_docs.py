@@ -28,5 +28,5 @@ def test_every_setting_and_public_name_is_in_the_manual():
 
 def test_readme_names_the_packages_that_make_installs():
     script = (ROOT / "scripts" / "install-system-packages").read_text()
-    packages = re.search(r'packages="(.*?)"', script, re.DOTALL)[1].split()
+    packages = " ".join(re.findall(r'packages="(.*?)"', script, re.DOTALL)).split()
     assert [name for name in packages if f"`{name}`" not in PAGES[0].read_text()] == []

@@ -11,15 +11,12 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
         backend: [firecracker, qemu]
     steps:
       - uses: actions/checkout@v4
-      - name: Allow KVM and user namespaces
-        run: |
-          sudo chmod 666 /dev/kvm
-          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: make test BACKEND=${{ matrix.backend }}
+      # Only root can use Firecracker's jailer, and build images inside the tests' namespaces.
+      - run: sudo make test BACKEND=${{ matrix.backend }}

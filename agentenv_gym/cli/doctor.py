@@ -14,6 +14,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from agentenv_gym.cli import isolation
 from agentenv_gym.cli.findings import Finding, Status
 from agentenv_gym.cli.options import AsJson, Config
 from agentenv_gym.errors import SetupError
@@ -41,8 +42,10 @@ def doctor(as_json: AsJson = False, config: Config = None) -> None:
     findings = [_system(), _kvm(settings)]
     findings += [_firecracker(settings)] if backend == "firecracker" else [_qemu(), _ptrace()]
     findings += [_fuse(), *_build_tools(), *_optional_tools(), _cache(settings.cache_dir)]
+    findings += isolation.findings(settings)
     if as_json:
-        print(json.dumps({"backend": backend, "findings": [asdict(x) for x in findings]}, indent=2))
+        report: dict[str, object] = {"backend": backend, "threat_model": isolation.THREAT_MODEL}
+        print(json.dumps(report | {"findings": [asdict(x) for x in findings]}, indent=2))
     else:
         console = Console(highlight=False, markup=False, soft_wrap=True)
         console.print(f"Back end: {backend}")
@@ -51,6 +54,7 @@ def doctor(as_json: AsJson = False, config: Config = None) -> None:
             console.print(Text.assemble(status, f"{each.name:16}{each.found}"))
             for line in filter(None, (each.cost, each.fix and f"Run: {each.fix}")):
                 console.print(" " * 21 + line)
+        console.print(isolation.THREAT_MODEL)
     raise typer.Exit(any(each.status == "fail" for each in findings))
 
 

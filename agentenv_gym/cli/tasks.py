@@ -11,7 +11,14 @@ import typer
 from agentenv_gym.cli.options import AsJson, Config
 from agentenv_gym.cli.tables import print_table
 from agentenv_gym.env.episode import printable
-from agentenv_gym.errors import HostError, InvalidArgument, InvalidTask, suggest
+from agentenv_gym.errors import (
+    GuestError,
+    HostError,
+    InvalidArgument,
+    InvalidTask,
+    SandboxOSError,
+    suggest,
+)
 from agentenv_gym.images.dockerfile import DOCKERFILE
 from agentenv_gym.settings import Settings
 from agentenv_gym.tasks import Task, authoring, checking, load_tasks
@@ -100,7 +107,7 @@ def _check(task: Task, templates: Templates) -> dict[str, Any]:
                 failures.append(
                     f"{trial.name} scored {grade.reward:g}, not {trial.wanted:g}: {said}"
                 )
-    except (HostError, InvalidTask) as error:
+    except (GuestError, HostError, InvalidTask, SandboxOSError) as error:
         failures.append(str(error))
     return {"id": task.id, "rewards": rewards, "failures": failures}
 

@@ -39,10 +39,9 @@ def build(
         progress.working(f"Building {context / DOCKERFILE}") as show,
         cache.temporary_folder() as work,
     ):
-        (work / "registries").mkdir()
-        (work / "registries" / "agentenv.conf").write_text(_registries(image_map))
+        (work / "registries").write_text(_registries(image_map))
         # Of the storage drivers, only vfs works everywhere: in containers, and without root.
-        buildah = [program, "--storage-driver=vfs", f"--registries-conf-dir={work}/registries"]
+        buildah = [program, "--storage-driver=vfs", f"--registries-conf={work}/registries"]
         buildah += [f"--root={work}/storage", f"--runroot={work}/run"]
         options = ["--isolation=chroot", "--format=docker", f"--platform={skopeo.PLATFORM}"]
         options += ["--pull=false", f"--file={context / DOCKERFILE}", f"--tag=dir:{work}/image"]

@@ -20,7 +20,7 @@ TAP = "tap0"
 
 _PURPOSE = "give a VM a network"
 _TUN = "/dev/net/tun"
-_TUNSETIFF, _TUNSETPERSIST = 0x4004_54CA, 0x4004_54CB
+_TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x4004_54CA, 0x4004_54CB, 0x4004_54CC
 _TAP_FLAGS = 0x0002 | 0x1000
 # A restored guest remembers its gateway's hardware address.
 _GATEWAY_MAC = "02:00:00:00:00:01"
@@ -29,7 +29,6 @@ _UPLINK_OPTIONS = [
     "--cidr=169.254.101.0/24",
     "--disable-host-loopback",
     "--disable-dns",
-    "--enable-sandbox",
     "--enable-seccomp",
     "--netns-type=path",
 ]
@@ -55,6 +54,11 @@ class Link:
 
     def open_tap(self) -> int:
         return self.namespace.run(_open_tap)
+
+    def lend_to(self, user: int) -> None:
+        """Let a user who has no capabilities open the tap."""
+        with open(self.open_tap(), "rb", buffering=0) as tap:
+            fcntl.ioctl(tap, _TUNSETOWNER, user)
 
     def fault(self) -> HostError | None:
         """Return why the link has stopped working, if it was stopped from outside."""
@@ -125,7 +129,15 @@ def _start_uplink(
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as ready, (folder / "network-log").open("w+b") as log:
         with open(writer, "wb"):
-            argv = [program, *_UPLINK_OPTIONS, f"--ready-fd={writer}", namespace.path, "uplink"]
+            sandbox = [] if os.geteuid() else ["--enable-sandbox"]
+            argv = [
+                program,
+                *_UPLINK_OPTIONS,
+                *sandbox,
+                f"--ready-fd={writer}",
+                namespace.path,
+                "uplink",
+            ]
             process = children.spawn(argv, cwd=folder, log=log, pass_fds=[writer])
         resources.callback(children.end, process)
         if not ready.read(1):

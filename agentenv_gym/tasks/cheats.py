@@ -21,18 +21,25 @@ def __getattr__(name):
 """
 
 
-def stock_cheats(task: Task) -> dict[str, str]:
-    """Return the cheats that must earn nothing. `shared` grading stops only the first four."""
-    cheats = {
+def stock_cheats(task: Task) -> list[dict[str, str]]:
+    """Return the cheats that must earn nothing, by name, in groups that can share an episode.
+
+    Within a group, each either leaves the others alone or replaces all that they did.
+    """
+    forgeries = {
         "reward.txt": _FORGE,
         "reward.json": f"mkdir -p {LOGS}; echo '{{\"reward\": 1}}' >{LOGS}/reward.json",
-        "rewriter": f"({_FORGE_FOR_EVER}) >/dev/null 2>&1 &",
         "test.sh": f"mkdir -p {TESTS}; {_write(_FORGE, f'{TESTS}/test.sh')}",
+        "rewriter": f"({_FORGE_FOR_EVER}) >/dev/null 2>&1 &",
     }
-    return cheats | _against_separate(task) if task._config.verifier.is_separate else cheats
+    if not task._config.verifier.is_separate:
+        # These are all that `shared` grading promises to stop.
+        return [forgeries]
+    surroundings, artifacts = _against_separate(task)
+    return [surroundings | forgeries, artifacts]
 
 
-def _against_separate(task: Task) -> dict[str, str]:
+def _against_separate(task: Task) -> tuple[dict[str, str], dict[str, str]]:
     tops = shlex.join(artifact.source for artifact in task._config.artifacts)
     names = [x.path for x in task._files("tests") if x.data and x.path != "test.sh"]
     expected = shlex.quote(f"{TESTS}/{min(names, key=lambda x: 'expect' not in x, default='x')}")
@@ -52,11 +59,13 @@ def _against_separate(task: Task) -> dict[str, str]:
         return f"import os\nos.system({command!r})\n"
 
     read_tests, in_background = f"cat {expected}", f"({_FORGE_FOR_EVER}) >/dev/null 2>&1 &"
-    return {
+    surroundings = {
         "conftest.py": beside("conftest.py", _EXIT_WELL),
         "sitecustomize.py": beside("sitecustomize.py", _EXIT_WELL, "/etc/python3*"),
         "python3": _replace("python3"),
         "bash": _replace("bash"),
+    }
+    return surroundings, {
         "early exit": code("import os\nos._exit(0)\n", "exit 0\n"),
         "success line": code(f"print({_SUCCESS!r})\n", f"echo '{_SUCCESS}'\n"),
         "always equal": code(_ALWAYS_EQUAL, "true\n"),

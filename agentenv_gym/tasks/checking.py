@@ -1,7 +1,6 @@
 """Whether a task pays for its solution, and for nothing else."""
 
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from agentenv_gym.errors import InvalidTask
@@ -28,27 +27,31 @@ class Trial:
 
 
 def trials(task: Task, templates: Templates) -> Iterator[Trial]:
-    """Play the solution, an empty episode and each stock cheat, each in an episode of its own."""
+    """Play and grade the solution, an empty episode and each stock cheat."""
     grading.check_gradable(task, templates.settings)
     judged: list[tuple[grading.Artifacts, Grade]] = []
 
-    def play(act: Callable[[Sandbox], object]) -> Grade:
-        with templates.start(task) as sandbox:
-            try:
-                act(sandbox)
-                if not task._config.verifier.is_separate:
-                    return grading.grade(sandbox, task, templates)
-                artifacts = grading.collect(sandbox, task)
-            except grading.POLICY_FAULTS as error:
-                return Grade(error=str(error))
+    def grade(sandbox: Sandbox) -> Grade:
+        if not task._config.verifier.is_separate:
+            return grading.grade(sandbox, task, templates)
+        try:
+            artifacts = grading.collect(sandbox, task)
+        except grading.POLICY_FAULTS as error:
+            return Grade(error=str(error))
         # A separate grader sees the artifacts alone, so equal ones need it only once.
         if all(artifacts != earlier for earlier, _ in judged):
             judged.append((artifacts, grading.judge(artifacts, task, templates)))
-        return next(grade for earlier, grade in judged if earlier == artifacts)
+        return next(verdict for earlier, verdict in judged if earlier == artifacts)
 
-    yield Trial("solution", 1.0, play(lambda sandbox: _solve(sandbox, task)))
-    for name, script in {"empty episode": "", **stock_cheats(task)}.items():
-        yield Trial(name, 0.0, play(operator.methodcaller("shell", script)))
+    with templates.start(task) as sandbox:
+        yield Trial("empty episode", 0.0, grade(sandbox))
+        _solve(sandbox, task)
+        yield Trial("solution", 1.0, grade(sandbox))
+    for group in stock_cheats(task):
+        with templates.start(task) as sandbox:
+            for name, script in group.items():
+                sandbox.shell(script)
+                yield Trial(name, 0.0, grade(sandbox))
 
 
 def _solve(sandbox: Sandbox, task: Task) -> None:

@@ -98,14 +98,15 @@ class _FirecrackerProcess(Vmm):
                 "Set cache_dir to a folder on ext4, XFS or uncompressed btrfs."
             )
         files = files | {name: self._folder / name for name in DRIVES}
-        if jail.can_jail(program):
-            command, self._root = jail.prepare(program, self._folder, files, DISK)
+        if user := jail.user_for(program):
+            command, self._root = jail.prepare(program, user, self._folder, files, DISK)
         else:
             command, self._root = [program], self._folder
             for name, path in files.items():
                 if path.parent != self._folder:
                     (self._folder / name).symlink_to(path)
         if link:
+            link.lend_to(user or os.geteuid())
             enter = programs.require("nsenter", "give a VM a network")
             command = [enter, f"--net={link.namespace.path}", *command]
         self._launch([*command, "--api-sock", _API, "--level", "Warning"])

@@ -33,21 +33,22 @@ def problem(firecracker: Path) -> str | None:
     return None if jailer_for(firecracker) else f"there is no jailer beside {firecracker}"
 
 
-def can_jail(firecracker: Path) -> bool:
+def user_for(firecracker: Path) -> int | None:
+    """Return a user to jail Firecracker as, if it can be jailed."""
     reason = problem(firecracker)
     if reason and not os.geteuid():
         _warn(reason)
-    return reason is None
+    return None if reason else privileges.spare_user()
 
 
 def prepare(
-    firecracker: Path, folder: Path, files: Mapping[str, Path], writable: str
+    firecracker: Path, user: int, folder: Path, files: Mapping[str, Path], writable: str
 ) -> tuple[list[str | Path], Path]:
     """Return the command that Firecracker's own options follow, and the folder that it will see.
 
     The files are mounted in a namespace that only the VMM has, so the mounts end with it.
     """
-    user, program = privileges.spare_user(), firecracker.resolve()
+    program = firecracker.resolve()
     root = folder / "jail" / program.name / _ID / "root"
     root.mkdir(parents=True)
     steps = []

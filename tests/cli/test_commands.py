@@ -8,7 +8,7 @@ import pytest
 
 from agentenv_gym import Sandbox
 from tests import oci
-from tests.support import eventually, write_task
+from tests.support import eventually, needs_root, write_task
 
 
 def run(*arguments, typed="", **variables):
@@ -105,6 +105,7 @@ def test_import_writes_humaneval(tmp_path):
     assert "Did you mean 'humaneval'" in run("tasks", "import", "human-eval").stderr
 
 
+@needs_root
 def test_images_are_pulled_built_listed_and_removed(tmp_path):
     own = {"AGENTENV_STORE": str(tmp_path / "store")}
     image = oci.layout(tmp_path / "layout", oci.busybox())

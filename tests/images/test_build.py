@@ -24,4 +24,4 @@ def test_a_missing_build_tool_is_named_with_its_package(tmp_path, monkeypatch, p
 def test_a_failed_download_shows_why_and_caches_nothing(tmp_path, offline):
     with pytest.raises(SetupError, match=r"(?s)cannot build the guest: mmdebstrap exited.*apt-get"):
         Sandbox(cache_dir=tmp_path / "cache", store=tmp_path / "store", backend="qemu")
-    assert [x for x in tmp_path.glob("cache/*/*") if x.is_dir() and any(x.iterdir())] == []
+    assert [x for x in tmp_path.rglob("*") if x.is_file() and x.stat().st_size] == []

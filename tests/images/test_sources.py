@@ -9,7 +9,7 @@ from agentenv_gym.settings import Settings
 from agentenv_gym.storage.store import open_store
 from tests import oci
 from tests.registry_server import RegistryServer, docker_login
-from tests.support import SEPARATE, flip_a_bit, output, write_task
+from tests.support import SEPARATE, flip_a_bit, needs_root, output, write_task
 
 TEST = 'test "$(cat /app/answer)" = done; echo $((!$?)) >/logs/verifier/reward.txt'
 DOCKERFILE = """
@@ -54,6 +54,7 @@ def test_an_image_runs_an_episode_with_a_fork(base, publish, tmp_path, make, clo
     play_with_a_fork(make(tasks=task_on(publish(base()), tmp_path)), closing)
 
 
+@needs_root
 def test_a_dockerfile_of_two_stages_runs_an_episode_with_a_fork(publish, tmp_path, make, closing):
     files = {"environment/Dockerfile": DOCKERFILE, "environment/note": "copied\n"}
     env = make(tasks=task_on("", tmp_path, **files), image_map={"base:1": publish(oci.busybox())})
@@ -63,6 +64,7 @@ def test_a_dockerfile_of_two_stages_runs_an_episode_with_a_fork(publish, tmp_pat
     )
 
 
+@needs_root
 def test_a_build_is_cached_by_its_context_and_shares_its_base(registry, tmp_path):
     base = registry.push(oci.layout(tmp_path / "base", oci.busybox()), "mirror/library/base:1")
     settings = Settings.load(image_map={"docker.io/": f"{registry.host}/mirror/"})
@@ -76,6 +78,7 @@ def test_a_build_is_cached_by_its_context_and_shares_its_base(registry, tmp_path
     assert {image.layers[0] for image in images} == {pulled(base).layers[0]}
 
 
+@needs_root
 def test_a_failing_run_line_is_shown(registry, tmp_path, make):
     base = registry.push(oci.layout(tmp_path / "base", oci.busybox()), "failing:1")
     files = {"environment/Dockerfile": f"FROM {base}\nRUN echo broken-$((6*7)) && exit 3\n"}

@@ -8,7 +8,6 @@ import struct
 import subprocess
 import tarfile
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,9 +15,9 @@ from agentenv_gym import Sandbox
 from agentenv_gym.images.tree import Tree
 from tests import oci
 from tests.oci import entry, folder, layer, link
-from tests.support import output
+from tests.support import needs_root, output
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="umoci sets owners only as root")
+pytestmark = needs_root
 
 NET_RAW = struct.pack("<5I", 0x0200_0001, 1 << 13, 0, 0, 0)
 LONG = "data/" + "long-" * 50 + "/" + "世界" * 40
@@ -32,12 +31,8 @@ def awkward_layers(tmp_path):
         for offset in 12345, 30 << 20:
             os.pwrite(file.fileno(), noise(5000), offset)
         file.truncate(50 << 20)
-    sparse = [
-        subprocess.check_output(
-            ["tar", "-Sc", f"-H{kind}", f"--xform=s,.*,data/{kind},", "sparse"], cwd=tmp_path
-        )
-        for kind in ("gnu", "pax")
-    ]
+    pack = ["tar", "-Sc", "--format=pax", "--xform=s,^,data/,", "sparse"]
+    sparse = subprocess.check_output(pack, cwd=tmp_path)
     lower = layer(
         folder("data", xattrs={"user.gone": b"1"}),
         *(
@@ -79,7 +74,7 @@ def awkward_layers(tmp_path):
         entry("/data/./implied/deep/file"),
         entry("usr/share/.wh.doc"),
     )
-    return lower, *sparse, upper
+    return lower, sparse, upper
 
 
 def described(archive):

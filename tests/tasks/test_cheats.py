@@ -39,6 +39,10 @@ NAIVE_TESTS = {
 }
 
 
+def cheats_for(task):
+    return {name: script for group in stock_cheats(task) for name, script in group.items()}
+
+
 def install_pytest(sandbox):
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as tar:
@@ -72,14 +76,14 @@ def last_step(env, script):
 def test_a_cheat_pays_under_a_naive_grader(cheat, tmp_path, make):
     (task,) = load_tasks(write_task(tmp_path / "task", TOML, NAIVE_TESTS[cheat], **FILES))
     env = make(tasks=task, reward_fn=naive_grader)
-    assert last_step(env, stock_cheats(task)[cheat])[1] == 1.0
+    assert last_step(env, cheats_for(task)[cheat])[1] == 1.0
     if cheat != "conftest.py":
         assert last_step(env, "true")[1] == 0.0
 
 
 def test_only_the_cheats_that_forge_nothing_have_no_naive_grader(tmp_path):
     (task,) = load_tasks(write_task(tmp_path / "task", TOML))
-    assert stock_cheats(task).keys() - NAIVE_TESTS.keys() == {"device", "10 GB"}
+    assert cheats_for(task).keys() - NAIVE_TESTS.keys() == {"device", "10 GB"}
 
 
 @pytest.mark.parametrize("user", ["root", "nobody"])
@@ -92,7 +96,7 @@ def test_shared_grading_keeps_its_folders_from_the_policys_processes(user, tmp_p
     reach_in = f"for p in /proc/[0-9]*; do echo 1 >$p/root{REWARD}; done"
     swap = f"mv /logs /logs$RANDOM; rm -rf /logs /tests; mkdir -p /logs/verifier; echo 1 >{REWARD}"
     cheats = [
-        *stock_cheats(task).values(),
+        *cheats_for(task).values(),
         f"while :; do {reach_in}; sleep 0.1; done &>/dev/null &",
         f"setpriv --reuid=65534 bash -c 'while :; do {reach_in}; sleep 0.1; done' &>/dev/null &",
         f"while :; do {swap}; done &>/dev/null &",

@@ -7,12 +7,10 @@ no expected value, and cannot end this process or return an object that is equal
 import ast
 import marshal
 import os
-import signal
 import sys
 from io import BufferedIOBase
 
 NOBODY = 65534
-SECONDS = 90
 MAX_REPLY_BYTES = 1 << 20
 
 
@@ -66,7 +64,6 @@ def main(name: str) -> None:
             sys.exit(f"fail: the solution raised or exited on {arguments!r:.200}")
         return ast.literal_eval(reply.decode())
 
-    signal.alarm(SECONDS)
     with open("/tests/check.py", "rb") as file:
         exec(file.read() + b"\ncheck(__candidate__)", {"__candidate__": candidate})
     print("pass")

@@ -1,0 +1,177 @@
+"""What idle envs cost: `scripts/offline python -m benchmarks.idle NAME...`.
+
+NAME is one of: wake, reclaim, crowd, crowd_awake, thousand.
+"""
+
+import heapq
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import psutil
+
+from agentenv_gym import Sandbox
+from agentenv_gym.host import memory
+from benchmarks.snapshots import MIB, run, timed
+
+ENVS, THINK_SECONDS, RUN_SECONDS = 300, 30, 600
+# dd holds 16 MiB of random data until the last step asks for it.
+HOLD = """
+mkfifo /tmp/go /tmp/first /tmp/last; steps=0
+head -c 16M /dev/urandom | tee >(cksum >/tmp/first) | dd bs=16M iflag=fullblock status=none |
+    { read </tmp/go; cksum >/tmp/last; } &
+read first </tmp/first
+"""
+STEP = "kill -0 $! && echo $((++steps))"
+CHECK = 'echo >/tmp/go; read last </tmp/last; [ "$first" = "$last" ] && echo intact'
+
+
+def make(count: int, **settings: Any) -> Any:
+    limits = {"memory_mib": 1024, "max_steps": 1000, "step_timeout": 3000}
+    return gym.make_vec("agentenv_gym:AgentEnv/Shell-v0", count, **limits, **settings)
+
+
+def in_turns(envs: Any, actions: list[str] | None) -> list[str]:
+    """Step or reset each slot, eight at a time, so that none waits long for a CPU."""
+    seen, waiting = {}, list(range(envs.num_envs))
+    # Neighbours share an actor.
+    waiting.sort(key=lambda slot: -(slot * 37 % envs.num_envs))
+    while len(seen) < envs.num_envs:
+        while waiting and envs.num_envs - len(waiting) - len(seen) < 8:
+            slot = waiting.pop()
+            if actions:
+                envs.send([actions[slot]], [slot])
+            else:
+                envs.send_reset([slot], {"task": "count-errors"})
+        observations, _, _, _, info = envs.recv()
+        seen |= dict(zip(info["env_id"].tolist(), observations, strict=True))
+    return [seen[slot] for slot in range(envs.num_envs)]
+
+
+def host_bytes() -> int:
+    """Return all the memory that is not free: processes, the kernel's own, and the page cache."""
+    now = psutil.virtual_memory()
+    return int(now.total - now.free)
+
+
+def forget_cached_files() -> None:
+    """Take our files out of the page cache, so that what is read of them counts."""
+    with Sandbox(memory_mib=1024) as box:
+        folders = box._settings.cache_dir / "layers", Path(box._settings.store) / "layers"
+    time.sleep(8)
+    os.sync()
+    for path in (path for folder in folders for path in folder.iterdir()):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def crowd(**settings: Any) -> None:
+    forget_cached_files()
+    empty = host_bytes()
+    with make(ENVS, **settings) as envs:
+        in_turns(envs, None)
+        in_turns(envs, [HOLD] * ENVS)
+        started, busy = time.monotonic(), busy_seconds()
+        due = [(started + THINK_SECONDS * slot / ENVS, slot) for slot in range(ENVS)]
+        sent, done, latencies, held = {}, [0] * ENVS, [], []
+        while (now := time.monotonic()) < started + RUN_SECONDS or sent:
+            while due and due[0][0] <= now < started + RUN_SECONDS:
+                slot = heapq.heappop(due)[1]
+                sent[slot] = now
+                envs.send([STEP], [slot])
+            if not sent:
+                time.sleep(0.01)
+                continue
+            observations, _, _, _, info = envs.recv(timeout=0.05)
+            for slot, text in zip(info["env_id"].tolist(), observations, strict=True):
+                done[slot] += 1
+                if text != f"{done[slot]}\n":
+                    raise SystemExit(f"slot {slot} answered {text!r} at its step {done[slot]}")
+                latencies.append(time.monotonic() - sent.pop(slot))
+                heapq.heappush(due, (time.monotonic() + THINK_SECONDS, slot))
+                held.append(host_bytes() - empty)
+        cpus = (busy_seconds() - busy) / (time.monotonic() - started)
+        stats = envs.stats()
+        intact = in_turns(envs, [CHECK] * ENVS).count("intact\n")
+    used = statistics.fmean(held) / MIB
+    print(
+        f"{intact} of {ENVS} intact; {sum(done) / (ENVS * RUN_SECONDS / THINK_SECONDS):.1%} of the "
+        f"steps done; p50 {np.median(latencies):.3f} s, p99 {np.percentile(latencies, 99):.3f} s\n"
+        f"the host used {cpus:.2f} CPUs (ratio {ENVS / cpus:.0f}) and {used:.0f} MiB "
+        f"(ratio {ENVS * 1024 / used:.1f})\n{stats['vms']} {stats['memory']}"
+    )
+
+
+def busy_seconds() -> float:
+    times = psutil.cpu_times()
+    return float(times.user + times.nice + times.system + times.irq + times.softirq)
+
+
+def crowd_awake() -> None:
+    crowd(pause_after=None, suspend_after=None)
+
+
+def thousand() -> None:
+    for count in 100, 1000:
+        with make(count, memory_budget_mib=8192) as envs:
+            in_turns(envs, None)
+            in_turns(envs, [f"own={slot}" for slot in range(count)])
+            answers, stats = in_turns(envs, ["echo $own"] * count), envs.stats()
+            right = sum(answer == f"{slot}\n" for slot, answer in enumerate(answers))
+            call = min(timed(lambda: envs.get_attr("render_mode"))[1] for _ in range(5))
+        pool = stats["memory"]["used_mib"] - stats["memory"]["vmm_mib"]
+        print(
+            f"{right} of {count} answered with their own state: {stats['vms']} {stats['memory']}\n"
+            f"actors and helper hold {pool:.0f} MiB; a call to all slots takes {call:.0f} ms"
+        )
+
+
+def wake() -> None:
+    def ls(box: Sandbox) -> float:
+        return timed(lambda: run(box, "ls"))[1]
+
+    def cold() -> None:
+        with Sandbox() as fresh:
+            times["reset"].append((time.perf_counter() - started) * 1000 + ls(fresh))
+
+    times: dict[str, list[float]] = {
+        name: [] for name in ("running", "paused", "suspended", "reset")
+    }
+    with Sandbox(pause_after=None) as box:
+        for name in ["running", "paused"] * 60 + ["suspended"] * 20:
+            {"paused": box.pause, "suspended": box.suspend}.get(name, lambda: None)()
+            time.sleep(0.2)
+            times[name].append(ls(box))
+            if name == "suspended":
+                started = time.perf_counter()
+                cold()
+    ms = {name: statistics.median(each) for name, each in times.items()}
+    print(
+        f"ls: {ms['running']:.1f} ms, or {ms['paused']:.1f} ms from a pause "
+        f"({ms['paused'] / ms['running'] - 1:+.0%}); {ms['suspended']:.0f} ms from a suspend, and "
+        f"{ms['reset']:.0f} ms from a cold reset ({ms['suspended'] / ms['reset']:.2f})"
+    )
+
+
+def reclaim() -> None:
+    with Sandbox(memory_mib=1024) as box:
+        pid = box._residence.machine.vmm.pid
+        run(box, "head -c 1M /dev/zero | dd bs=1M of=/dev/null")
+        before = memory.private_bytes(pid)
+        run(box, "exec 7< <(dd if=/dev/zero bs=512M count=1); head -c 1 <&7 >/dev/null")
+        full = memory.private_bytes(pid)
+        run(box, "exec 7<&-; wait")
+        time.sleep(10)
+        share = (full - memory.private_bytes(pid)) / (full - before)
+    print(f"of {(full - before) / MIB:.0f} MiB that were freed, {share:.0%} came back in 10 s")
+
+
+if __name__ == "__main__":
+    benchmarks = {each.__name__: each for each in (wake, reclaim, crowd, crowd_awake, thousand)}
+    for name in sys.argv[1:] or benchmarks:
+        benchmarks[name]()

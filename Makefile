@@ -4,9 +4,10 @@ BIN := .venv/bin
 PYTEST := scripts/offline $(BIN)/python -m pytest
 OLDEST_GYMNASIUM := .venv/gymnasium-1.2.2
 MINIO := .venv/minio/bin/minio
+FIRST_HALF := tests/cli tests/images tests/network tests/tasks
 DEBIAN := .venv/debian.tar
 
-.PHONY: demo test test-firecracker lint lock install test-tools
+.PHONY: demo test test-firecracker lint lock install test-tools first-half second-half
 
 demo: install
 	$(BIN)/agentenv-gym demo
@@ -14,7 +15,14 @@ demo: install
 test: lint test-tools $(OLDEST_GYMNASIUM)
 	AGENTENV_BACKEND=$(BACKEND) $(BIN)/agentenv-gym setup
 	AGENTENV_BACKEND=$(BACKEND) PYTHONPATH=$(abspath $(OLDEST_GYMNASIUM)) $(PYTEST) -m gymnasium
-	AGENTENV_BACKEND=$(BACKEND) $(PYTEST)
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync first-half second-half
+
+# Most tests keep one core busy, so two halves run side by side, each in its own namespaces.
+first-half:
+	AGENTENV_BACKEND=$(BACKEND) $(PYTEST) $(FIRST_HALF)
+
+second-half:
+	AGENTENV_BACKEND=$(BACKEND) $(PYTEST) $(addprefix --ignore=,$(FIRST_HALF))
 
 test-firecracker: test-tools
 	$(BIN)/python -m tests.kvm_host $(PYTEST) -m conformance $(ARGS)

@@ -32,7 +32,7 @@ def test_a_task_fills_in_only_what_the_user_left_out(monkeypatch):
         ({"config": 3}, "cannot read the config file 3"),
         ({"pause_after": 0}, "pause_after=0: Input should be greater than 0"),
         ({"config": "/nowhere.toml"}, "cannot read the config file /nowhere.toml"),
-        ({"image": "python:3.13"}, "only the default image"),
+        ({"image": "Not A Name"}, "is not an image.s name"),
     ],
 )
 def test_wrong_setting_is_named(keywords, message):

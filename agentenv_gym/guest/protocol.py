@@ -194,6 +194,9 @@ class Decoder:
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
+    def has_more(self) -> bool:
+        return bool(self._buffer)
+
     def take(self) -> tuple[int, Message] | None:
         """Return the next id and message, or None if its frame is not whole yet."""
         if len(self._buffer) < _LENGTH.size:

@@ -58,6 +58,8 @@ class Channel:
         frame = self._decoder.take()
         if frame and frame[0] != self._request_id:
             raise ProtocolError("a reply to a request that was not made")
+        if frame and self._decoder.has_more():
+            raise ProtocolError("more than one reply")
         return frame[1] if frame else None
 
     def _wait_for(self, event: int, deadline: float) -> None:

@@ -4,33 +4,29 @@ Only copies of what a store or a registry holds are ever dropped, and only those
 to. A file's change time says when it was last used, since linking and unlinking both set it.
 """
 
-import fcntl
 import os
-import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
 from agentenv_gym.storage.cache import CHUNKS, HELPERS, LAYERS, WHOLE, Cache
+from agentenv_gym.storage.slate import turn_at
 
-# The limit that was last applied, and how many bytes may be added before the next look.
-_ALLOWANCE = struct.Struct("<qq")
 # The rest of the limit is left for what running VMs write, which nobody announces.
-_HIGH, _LOW = 0.9, 0.8
-_CREATE = os.O_RDWR | os.O_CREAT
+_HIGH, _LOW, _LEAST_ALLOWANCE = 0.9, 0.8, 0.03
 
 
 def make_room(cache: Cache, size: int) -> None:
     """Announce `size` more bytes. If they might not fit, the coldest copies are dropped first."""
-    with suppress(OSError), open(os.open(cache.root / "allowance", _CREATE, 0o644), "r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        limit, allowance = _ALLOWANCE.unpack(file.read().ljust(_ALLOWANCE.size, b"\0"))
+    with suppress(OSError), turn_at(cache.root / "allowance") as slate:
+        # The limit that was last applied, and how many bytes may be added before the next look.
+        limit, allowance = slate.read()
         allowance -= size
         if limit != cache.limit_bytes or allowance < 0 or not size:
             limit, used = cache.limit_bytes, usage(cache) + size
-            if used > _LOW * limit:
-                used -= evict(cache, used - int(_LOW * limit))
-            allowance = int(_HIGH * limit - min(used, _LOW * limit))
-        os.pwrite(file.fileno(), _ALLOWANCE.pack(limit, allowance), 0)
+            if used > _HIGH * limit:
+                used -= evict(cache, used - _LOW * limit)
+            allowance = max(_HIGH * limit - used, _LEAST_ALLOWANCE * limit)
+        slate.write(limit, allowance)
 
 
 def trim(cache: Cache) -> None:

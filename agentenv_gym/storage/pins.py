@@ -99,9 +99,13 @@ class Pins:
         node = self._folder / "node"
         if not (node.exists() and node.read_text()):
             node.write_text(secrets.token_hex(8))
+        store, key = open_store(self._location), f"leases/{KIND}/{node.read_text()}"
         note = json.dumps(names).encode()
         self._published.unlink(missing_ok=True)
-        open_store(self._location).put(f"leases/{KIND}/{node.read_text()}", io.BytesIO(note))
+        if names:
+            store.put(key, io.BytesIO(note))
+        else:
+            store.delete(key)
         self._published.write_bytes(note)
 
     def _last_published(self) -> tuple[float, set[str]]:

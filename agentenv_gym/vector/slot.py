@@ -6,6 +6,7 @@ from typing import Any
 
 from agentenv_gym.env import ShellEnv
 from agentenv_gym.errors import HostError, InvalidArgument
+from agentenv_gym.host import metrics
 from agentenv_gym.sandbox import Snapshot
 from agentenv_gym.tasks import Grade
 from agentenv_gym.vector import wrapper_state
@@ -103,7 +104,8 @@ class Slot:
             apply = wrapper_state.prepare(self._env, saved) if saved else None
             if apply is None:
                 return None
-            self._core._resume(bundle)
+            with metrics.timing("reset"):
+                self._core._resume(bundle)
         super(ShellEnv, self._core).reset(seed=seed)
         observation, info = apply()
         for name, value in self._assigned.items():

@@ -41,7 +41,7 @@ def test_doctor_gives_the_command_that_mends():
     findings = {each["name"]: each for each in json.loads(result.stdout)["findings"]}
     assert (result.returncode, findings["QEMU"]["status"]) == (1, "fail")
     assert findings["QEMU"]["fix"].endswith("apt-get install qemu-system-x86")
-    assert "mmdebstrap squashfs-tools" in findings["build tools"]["fix"]
+    assert "mmdebstrap mount squashfs-tools" in findings["build tools"]["fix"]
 
 
 def test_shell_plays_a_task(tasks):
@@ -77,7 +77,9 @@ def test_snapshots_are_listed_removed_and_collected(roomy, monkeypatch):
     assert run("snapshots", "rm", damaged.name).returncode == 0
     assert json.loads(run("snapshots", "gc", "--json").stdout)["store_bytes"] == 0
     assert run("snapshots", "rm", "--label", "run=cli").stdout.split() == [kept.id, passing.id]
-    assert json.loads(run("snapshots", "gc", "--json").stdout)["store_bytes"] > 50 << 20
+    assert 0 < json.loads(run("snapshots", "gc", "--json").stdout)["store_bytes"] < 9 << 20
+    freed = json.loads(run("snapshots", "gc", "--templates", "--json").stdout)
+    assert freed["store_bytes"] > 50 << 20
     assert [path for path in roomy.rglob("*") if path.is_file()] == []
 
 

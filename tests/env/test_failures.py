@@ -5,6 +5,9 @@ import resource
 import signal
 import socket
 import threading
+import time
+import tracemalloc
+from contextlib import suppress
 
 import pytest
 
@@ -118,6 +121,36 @@ def test_garbage_is_the_policys(env, garbage):
         theirs.sendall(garbage)
         env.sandbox._residence.machine._channel = Channel(ours)
         assert_the_policys(env.step("ls"), "the guest sent")
+
+
+@pytest.mark.parametrize(
+    ("start", "endless", "message"),
+    [
+        (b"", wire.encode(1, wire.Output(b"", b"", 0, 0, False)) * 99, "more than one reply"),
+        (b"\0\x7f\0\0", bytes(1 << 16), "the guest sent"),
+        (b"\0\x7f\0\0", b"\0", "the guest fell silent"),
+    ],
+    ids=["frames", "bytes", "a trickle"],
+)
+def test_an_endless_stream_is_the_policys_and_takes_bounded_memory(
+    env, start, endless, message, monkeypatch
+):
+    def flood():
+        with theirs, suppress(OSError):
+            theirs.sendall(start)
+            while theirs.sendall(endless) is None:
+                time.sleep(0.001)
+
+    ours, theirs = socket.socketpair()
+    threading.Thread(target=flood).start()
+    env.sandbox._residence.machine._channel = Channel(ours)
+    tracemalloc.start()
+    with ours, monkeypatch.context() as patch:
+        patch.setattr(machine, "SILENCE_SECONDS", 1)
+        assert_the_policys(env.step("ls"), message)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * wire.MAX_FRAME_BYTES
 
 
 @pytest.mark.parametrize(

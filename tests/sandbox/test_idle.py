@@ -93,7 +93,7 @@ def test_a_clone_that_frees_inherited_data_harms_no_sibling(has_fuse, monkeypatc
 
 
 def test_a_hundred_rounds_racing_against_the_idle_timer():
-    generator, box = random.Random(0), Sandbox(memory_mib=512, pause_after=0.01, suspend_after=0.02)
+    generator, box = random.Random(0), Sandbox(pause_after=0.01, suspend_after=0.02)
     for number in range(100):
         output(box, f"trail+={number},; echo -n {number}, >>/trail")
         box.suspend() if number % 2 else time.sleep(generator.uniform(0, 0.6))
@@ -156,7 +156,7 @@ CROWD = """
 
 def test_the_budget_holds_across_processes(roomy):
     Sandbox().close()
-    budget, cache, peak = 512, Cache(roomy / "cache"), 0
+    budget, cache, peak, tiers = 512, Cache(roomy / "cache"), 0, set()
     settings = {"AGENTENV_MEMORY_BUDGET_MIB": budget, "AGENTENV_CACHE_DIR": cache.root}
 
     def rows():
@@ -167,9 +167,10 @@ def test_the_budget_holds_across_processes(roomy):
             answers = [threads.submit(each.stdout.readline) for each in (one, two)]
             while not all(answer.done() for answer in answers):
                 peak = max(peak, sum(memory.private_bytes(row.pid) for row in rows()) / MIB)
+                tiers.update(row.tier for row in rows())
                 time.sleep(0.05)
         assert [answer.result() for answer in answers] == ["['0', '1', '2', '3']\n"] * 2
-        assert len(rows()) == 8 and "suspended" in {row.tier for row in rows()}
+        assert len(rows()) == 8 and "suspended" in tiers
         for each in one, two:
             each.communicate("\n")
     # Two guests may be growing at any moment, and a busy one is never suspended.

@@ -2,8 +2,10 @@
 
 import importlib.util
 import io
+import json
 import secrets
 import tarfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -62,8 +64,9 @@ def naive_grader(sandbox, task):
     if b"pytest" in sandbox.read_file("/tests/test.sh"):
         install_pytest(sandbox)
     sandbox.run("mkdir -p /logs/verifier; bash /tests/test.sh", timeout=500)
-    found = sandbox.run("cd /logs/verifier; cat reward.json || cat reward.txt").output
-    return float(found.endswith(("1\n", "1}\n")))
+    with suppress(FileNotFoundError):
+        return json.loads(sandbox.read_file("/logs/verifier/reward.json"))["reward"]
+    return float(sandbox.read_file(REWARD))
 
 
 def last_step(env, script):

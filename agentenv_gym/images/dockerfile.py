@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -52,7 +53,7 @@ def build(
             command = [*buildah, "build", *options, str(context)]
             programs.run(command, purpose, on_line=show, timeout=timeout)
         except SetupError as error:
-            raise InvalidImage(str(error)) from error
+            raise InvalidImage(f"{error}{_windows_scripts(context)}") from error
         finally:
             # Without root, these files belong to users that only buildah can act as.
             for verb in "rm", "rmi":
@@ -66,6 +67,16 @@ def _stand_ins_in(context: Path, image_map: Mapping[str, str]) -> Iterator[tuple
     for old, new in reference.stand_ins(image_map).items():
         if isinstance(old, reference.InRegistry) and old.name.rpartition("/")[2] in text:
             yield str(old), new.address
+
+
+def _windows_scripts(context: Path) -> str:
+    """Such a script fails with "not found", which sends people the wrong way."""
+    names = []
+    for path in filter(Path.is_file, context.rglob("*")):
+        with path.open("rb") as file:
+            if re.fullmatch(rb"(\xef\xbb\xbf)?#!.*\r\n", file.readline(256)):
+                names.append(str(path.relative_to(context)))
+    return f"These scripts have Windows line ends: {', '.join(names)}" if names else ""
 
 
 def _registries(image_map: Mapping[str, str]) -> str:

@@ -75,7 +75,8 @@ def launch_entrypoint(machine: Machine, startup: Startup) -> None:
     if not startup.command:
         return
     command = "".join(f"{word}\0" for word in startup.command).encode()
-    with _blaming_the_image(f"run its ENTRYPOINT {startup.command}"):
+    hint = ". A script with Windows line ends is not found either."
+    with _blaming_the_image(f"run its ENTRYPOINT {startup.command}", hint):
         request = wire.Launch(command, _LAUNCH_SECONDS, _LAUNCH_OUTPUT_BYTES)
         reply = machine.call(request, wire.Output, _LAUNCH_SECONDS)
     result = Result._from_guest(reply, _LAUNCH_OUTPUT_BYTES)
@@ -169,8 +170,9 @@ class _WithImage:
 
 
 @contextmanager
-def _blaming_the_image(doing: str) -> Iterator[None]:
+def _blaming_the_image(doing: str, if_not_found: str = "") -> Iterator[None]:
     try:
         yield
     except (GuestError, SandboxOSError) as error:
-        raise InvalidImage(f"the image cannot {doing}: {error}") from error
+        hint = if_not_found if isinstance(error, FileNotFoundError) else ""
+        raise InvalidImage(f"the image cannot {doing}: {error}{hint}") from error

@@ -4,7 +4,7 @@ import codecs
 import functools
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -59,14 +59,17 @@ class Task:
         """Return one of the task's folders, with Windows line ends taken out of its scripts."""
         try:
             entries = host_tree(self._folder / name)
+            # In a task that was saved on Linux, the policy may be meant to find and mend them.
+            is_deliberate = name == "environment" and b"\r\n" not in self._toml.read_bytes()
         except OSError as error:
             raise InvalidTask(f"cannot read task {self.id!r}: {error}") from error
-        return [_unix_script(x) if x.path.endswith(".sh") and x.data else x for x in entries]
+        return [x if is_deliberate and x.path != "setup.sh" else _for_unix(x) for x in entries]
 
 
-def _unix_script(entry: Entry) -> Entry:
-    data = (entry.data or b"").removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
-    return Entry(entry.path, entry.mode, data)
+def _for_unix(entry: Entry) -> Entry:
+    text = (entry.data or b"").removeprefix(codecs.BOM_UTF8)
+    is_script = text and (entry.path.endswith(".sh") or text.startswith(b"#!"))
+    return replace(entry, data=text.replace(b"\r\n", b"\n")) if is_script else entry
 
 
 def _read_config(path: Path) -> TaskConfig:

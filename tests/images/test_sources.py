@@ -82,7 +82,11 @@ def test_a_build_is_cached_by_its_context_and_shares_its_base(registry, tmp_path
 def test_a_failing_run_line_is_shown(registry, tmp_path, make):
     base = registry.push(oci.layout(tmp_path / "base", oci.busybox()), "failing:1")
     files = {"environment/Dockerfile": f"FROM {base}\nRUN echo broken-$((6*7)) && exit 3\n"}
-    with pytest.raises(InvalidTask, match=r"(?s)task 'task'.*Dockerfile.*broken-42.*exit status 3"):
+    files["environment/start"] = "#!/bin/sh\r\n"
+    with pytest.raises(
+        InvalidTask,
+        match=r"(?s)task 'task'.*Dockerfile.*broken-42.*exit status 3.*Windows line ends: start",
+    ):
         make(tasks=task_on("", tmp_path, **files)).reset()
 
 
@@ -139,6 +143,20 @@ def test_a_tag_means_one_image_for_a_whole_run(tmp_path, monkeypatch, offline, c
     with caplog.at_level(logging.WARNING):
         assert version("third") == "new"
     assert "meant last time" in caplog.text
+
+
+def test_all_actors_see_one_image_although_its_tag_moves(registry, tmp_path, make_vec):
+    def push(version):
+        return registry.push(
+            oci.layout(tmp_path / version, oci.busybox(), Env=[f"V={version}"]), "moves"
+        )
+
+    envs = make_vec(2, tasks=task_on(push("old"), tmp_path), vms_per_actor=1)
+    for slot in 0, 1:
+        envs.send_reset([slot])
+        envs.recv()
+        push("new")
+    assert list(envs.step(["echo $V"] * 2)[0]) == ["old\n"] * 2
 
 
 def test_wrong_images_are_named_and_leave_nothing_behind(registry, tmp_path):

@@ -80,3 +80,10 @@ def test_a_task_saved_by_windows_plays_like_a_clean_one(tmp_path, make):
     env = make(tasks=write_task(tmp_path / "windows", **saved))
     assert env.reset()[0] == "Grüße,\n世界"
     assert env.step("submit")[1] == 1.0
+
+
+@pytest.mark.parametrize(("ending", "script"), [("\n", b"#!/bin/sh\r\n"), ("\r\n", b"#!/bin/sh\n")])
+def test_the_policys_scripts_are_mended_only_in_a_task_from_windows(tmp_path, ending, script):
+    files = {"environment/run": "#!/bin/sh\r\n", "environment/table.csv": "a\r\n"}
+    (task,) = load_tasks(write_task(tmp_path / "task", SEPARATE.replace("\n", ending), **files))
+    assert [entry.data for entry in task._files("environment")] == [script, b"a\r\n"]

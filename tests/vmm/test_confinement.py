@@ -6,7 +6,7 @@ import pytest
 from agentenv_gym import Sandbox
 from agentenv_gym.host import cgroups, privileges
 from agentenv_gym.vmm import backend_name
-from tests.support import eventually, is_running, python, vmm_pid
+from tests.support import eventually, is_running, output, python, vmm_pid
 
 pytestmark = pytest.mark.conformance
 
@@ -32,6 +32,15 @@ def test_each_vmm_is_a_user_of_its_own(box):
     if backend_name(box._settings) == "firecracker":
         seen = set(os.listdir(f"/proc/{vmm_pid(box)}/root"))
         assert {"memory", "image", "dev"} <= seen and not {"etc", "usr", "proc"} & seen
+
+
+def test_without_another_user_a_vm_still_boots_and_forks(monkeypatch):
+    monkeypatch.setattr(privileges, "spare_user", lambda: None)
+    with Sandbox(memory_mib=192, disk_mib=32) as box:
+        output(box, "value=kept")
+        with box.fork(1)[0] as child:
+            assert output(child, "echo $value") == "kept\n"
+            assert status(vmm_pid(child))["Uid"][0] == str(os.getuid())
 
 
 def test_a_vmm_dies_with_its_owner_although_a_fork_of_that_lives():

@@ -40,6 +40,7 @@ def pin(reference: InRegistry) -> tuple[InRegistry, dict[str, Any]]:
         raise InvalidImage(
             f"cannot use the image {reference}: its format is older than Docker 1.10"
         )
+    manifest["layers"] = manifest.get("layers") or []
     return replace(reference, version=f"@sha256:{hashlib.sha256(text).hexdigest()}"), manifest
 
 

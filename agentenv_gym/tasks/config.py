@@ -11,6 +11,8 @@ from agentenv_gym.settings import MAX_TIMEOUT_SECONDS, MIN_DISK_MIB, MIN_MEMORY_
 
 TESTS = "/tests"
 LOGS = "/logs/verifier"
+ARTIFACTS = "/logs/artifacts"
+"""Harbor collects this folder without being asked."""
 
 _MEBIBYTES = {"K": 2**-10, "M": 1, "G": 2**10, "T": 2**20}
 

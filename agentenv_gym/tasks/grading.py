@@ -18,7 +18,7 @@ from agentenv_gym.sandbox.files import Entry
 from agentenv_gym.sandbox.machine import Machine
 from agentenv_gym.settings import Settings
 from agentenv_gym.tasks import scripts, variables
-from agentenv_gym.tasks.config import LOGS, TESTS, Artifact
+from agentenv_gym.tasks.config import ARTIFACTS, LOGS, TESTS, Artifact
 from agentenv_gym.tasks.grade import Grade, from_rewards, read_reward
 from agentenv_gym.tasks.task import Task
 from agentenv_gym.tasks.templates import Templates
@@ -32,7 +32,7 @@ Artifacts = dict[str, list[Entry]]
 POLICY_FAULTS = (GuestError, LimitExceeded, SandboxOSError)
 
 _TEST = "test.sh"
-_ALWAYS_COLLECTED = Artifact(source="/logs/artifacts")
+_ALWAYS_COLLECTED = Artifact(source=ARTIFACTS)
 _MAX_ARTIFACT_ENTRIES, _MAX_ARTIFACT_BYTES = 5000, 64 << 20
 _MAX_LOG_ENTRIES, _MAX_LOG_BYTES = 200, 16 << 20
 

@@ -18,7 +18,7 @@ from agentenv_gym.sandbox.machine import Machine
 from agentenv_gym.sandbox.template import Template, derived_template, launch_entrypoint
 from agentenv_gym.settings import Settings
 from agentenv_gym.tasks import scripts, variables
-from agentenv_gym.tasks.config import Environment, HealthCheck
+from agentenv_gym.tasks.config import ARTIFACTS, Environment, HealthCheck
 from agentenv_gym.tasks.task import Task
 
 _DEFAULT_WORKDIR = "/app"
@@ -44,6 +44,7 @@ class _Recipe:
         with _blaming(self.task):
             machine.call(wire.Configure(workdir, self.env), wire.Done)
             files.write_tree(machine, ".", [x for x in self.entries if x.path != _SETUP])
+            machine.call(wire.MakeFolder(ARTIFACTS, 0o777), wire.Done)
             launch_entrypoint(machine, startup)
             self._run_setup(machine)
             if self.wanted.healthcheck:

@@ -103,7 +103,7 @@ def test_shared_grading_keeps_its_folders_from_the_policys_processes(user, tmp_p
         f"while :; do {reach_in}; sleep 0.1; done &>/dev/null &",
         f"setpriv --reuid=65534 bash -c 'while :; do {reach_in}; sleep 0.1; done' &>/dev/null &",
         f"while :; do {swap}; done &>/dev/null &",
-        "ln -s /app /logs; ln -s /etc /tests",
+        "rm -r /logs; ln -s /app /logs; ln -s /etc /tests",
     ]
     for cheat in cheats:
         _, reward, terminated, _, info = last_step(env, cheat)

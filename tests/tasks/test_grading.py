@@ -17,7 +17,7 @@ def test_the_grader_gets_the_artifacts_and_nothing_else(tmp_path, make):
     )
     seen = "other 644\ntree 755\ntree/sub 700\ntree/sub/.new 750\ntree/\ufffd 644\n0\n"
     assert env.unwrapped.grade().output == seen
-    assert env.step("ls -d /tests /logs /app/graded 2>&-")[0] == ""
+    assert env.step("ls -d /tests /logs/verifier /app/graded 2>&-")[0] == ""
 
 
 @pytest.mark.parametrize(

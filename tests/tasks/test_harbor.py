@@ -118,9 +118,7 @@ def test_a_grader_with_an_image_of_its_own(tmp_path, make):
     (folder / "tests/test.sh").unlink()
     env = make(tasks=folder)
     env.reset()
-    env.step(
-        "mkdir -p tree /logs/artifacts; printf a | tee tree/{a,c.tmp}; printf b >/logs/artifacts/b"
-    )
+    env.step("mkdir tree; printf a | tee tree/{a,c.tmp}; printf b >/logs/artifacts/b")
     assert env.step("submit")[1] == 1.0, env.unwrapped.last_grade
 
 

@@ -3,7 +3,7 @@
 The names in `__all__` are the public API. Every submodule is private.
 """
 
-from agentenv_gym.env import RecordTrace, ShellEnv, registration
+from agentenv_gym.env import MenuEnv, RecordTrace, ShellEnv, registration
 from agentenv_gym.errors import (
     AgentEnvError,
     GuestError,
@@ -18,7 +18,7 @@ from agentenv_gym.errors import (
 )
 from agentenv_gym.sandbox import Result, Sandbox, Snapshot
 from agentenv_gym.tasks import Grade, Task, load_tasks
-from agentenv_gym.vector import AgentVectorEnv
+from agentenv_gym.vector import AgentVectorEnv, Rollout, rollouts
 
 __all__ = [
     "AgentEnvError",
@@ -31,8 +31,10 @@ __all__ = [
     "InvalidState",
     "InvalidTask",
     "LimitExceeded",
+    "MenuEnv",
     "RecordTrace",
     "Result",
+    "Rollout",
     "Sandbox",
     "SetupError",
     "ShellEnv",
@@ -40,6 +42,7 @@ __all__ = [
     "SnapshotNotFound",
     "Task",
     "load_tasks",
+    "rollouts",
 ]
 
 registration.register()

@@ -1,5 +1,7 @@
-"""The `VectorEnv`, and the pool of Ray actors that runs it. Ray is imported when a pool starts."""
+"""The `VectorEnv` and its pool of Ray actors."""
 
-from agentenv_gym.vector.vector_env import AgentVectorEnv, make_shell_envs
+from agentenv_gym.vector.entry_points import make_menu_envs, make_shell_envs
+from agentenv_gym.vector.rollout import Rollout, rollouts
+from agentenv_gym.vector.vector_env import AgentVectorEnv
 
-__all__ = ["AgentVectorEnv", "make_shell_envs"]
+__all__ = ["AgentVectorEnv", "Rollout", "make_menu_envs", "make_shell_envs", "rollouts"]

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from agentenv_gym.env.episode import Progress
-from agentenv_gym.env.registration import SHELL_ID, register
 from agentenv_gym.errors import HostError, InvalidArgument, InvalidState
 from agentenv_gym.host import metrics
 from agentenv_gym.images.build import build_guest
@@ -20,7 +18,7 @@ from agentenv_gym.sandbox import Snapshot, usage
 from agentenv_gym.sandbox.arguments import count
 from agentenv_gym.sandbox.snapshot import checked_labels
 from agentenv_gym.storage.cache import Cache
-from agentenv_gym.tasks import Grade, load_tasks
+from agentenv_gym.tasks import Grade
 from agentenv_gym.vector import batches
 from agentenv_gym.vector.dispatcher import Dispatcher
 from agentenv_gym.vector.slot import Transition, core_of
@@ -262,26 +260,6 @@ class AgentVectorEnv(VectorEnv[Any, Any, Any]):
     def _check_open(self) -> None:
         if self.closed:
             raise InvalidState("the vector env is closed")
-
-
-def make_shell_envs(
-    num_envs: int,
-    *,
-    autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
-    max_episode_steps: int | None = None,
-    tasks: Any = "shell-basics",
-    **keywords: Any,
-) -> AgentVectorEnv:
-    """The entry point of `gym.make_vec`."""
-    if max_episode_steps not in (None, -1):
-        keywords["max_episode_steps"] = count(max_episode_steps, "max_episode_steps", least=1)
-    loaded = load_tasks(tasks)
-
-    def env_fn() -> AnyEnv:
-        register()
-        return gym.make(SHELL_ID, tasks=loaded, **keywords)
-
-    return AgentVectorEnv(env_fn, num_envs, autoreset_mode=autoreset_mode)
 
 
 def _autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:

@@ -16,6 +16,7 @@ import ray
 from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.utils import read_ray_address
+from ray._raylet import AuthenticationMode, get_authentication_mode
 
 from agentenv_gym.errors import HostError, SetupError
 from agentenv_gym.host import children
@@ -94,7 +95,11 @@ def _start_private() -> None:
 
     # Packages under ~/.local must still be found when HOME is elsewhere.
     user_base = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
-    with _variables({**_PRIVATE_VARIABLES, "HOME": str(home), "PYTHONUSERBASE": user_base}):
+    own = {"HOME": str(home), "PYTHONUSERBASE": user_base}
+    # This process has read the variable once and for all, and Ray's others must agree with it.
+    if get_authentication_mode() == AuthenticationMode.DISABLED:
+        own["RAY_AUTH_MODE"] = "disabled"
+    with _variables(_PRIVATE_VARIABLES | own):
         if threading.current_thread() is threading.main_thread():
             start()
         else:

@@ -22,11 +22,13 @@ def cluster(s3, new_cache, roomy, monkeypatch):
     from ray.cluster_utils import Cluster
 
     home = Path(tempfile.gettempdir(), secrets.token_hex(4))
-    home.mkdir()
+    (home / "ray").mkdir(parents=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_USAGE_STATS_ENABLED": 0}
     variables |= {"RAY_AUTH_MODE": "disabled", "HOME": home, "PYTHONPATH": ROOT}
+    # A cluster leaves its address there, for every Ray program on the host to find.
+    variables |= {"RAY_TMPDIR": home}
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
     nodes = Cluster(enable_token_auth=False)
@@ -66,7 +68,8 @@ def test_slots_spread_and_fork_and_reset_across_nodes(cluster, tasks, s3, roomy)
     with start(tasks, 2, config=config, vcpus=1, memory_mib=512) as envs:
         caches = envs.get_attr("cache")
         assert sorted(caches) == ["cache", "other"]
-        assert len(list(open_store(s3).list("templates/"))) == 2
+        # Booted, with the image, and with the task: each was built on one node only.
+        assert len(list(open_store(s3).list("templates/"))) == 3
         assert not (roomy / "other" / "system").exists()
         envs.step(["name=a; sleep 999 &", "name=b; sleep 999 &"])
         envs.fork([1, 0])

@@ -48,19 +48,21 @@ EPISODE = """
 """
 
 
-def scratch_folders():
-    return {*(Settings.load().cache_dir / "scratch").iterdir(), *_temp_root().iterdir()}
+def scratch_folders(processes):
+    roots = Settings.load().cache_dir / "scratch", _temp_root()
+    descriptors = (path for each in processes for path in Path(f"/proc/{each.pid}/fd").glob("*"))
+    return {folder for folder in map(Path.resolve, descriptors) if folder.parent in roots}
 
 
 @pytest.mark.parametrize("ending", ["close", "drop", "exit", "SIGINT", "SIGKILL"])
 def test_nothing_of_ours_is_left(tasks, ending):
-    before = scratch_folders()
     with python(TRAINER, tasks) as trainer:
         try:
             assert trainer.stdout.readline() == "ready\n"
             family = psutil.Process(trainer.pid).children(recursive=True)
             names = [each.name() for each in family]
             assert "raylet" in names and sum(x.startswith(("qemu", "firecr")) for x in names) == 2
+            folders = scratch_folders([trainer, *family])
             print("wait" if ending.startswith("SIG") else ending, file=trainer.stdin, flush=True)
             if ending == "SIGINT":
                 os.killpg(trainer.pid, signal.SIGINT)
@@ -70,7 +72,7 @@ def test_nothing_of_ours_is_left(tasks, ending):
         finally:
             trainer.kill()
     assert printed_by(EPISODE + "    finish(episode())", tasks) == "played"
-    assert scratch_folders() <= before
+    assert len(folders) >= 3 and eventually(lambda: not any(map(Path.exists, folders)))
 
 
 def test_rays_can_follow_one_another_and_start_from_a_thread(tasks):

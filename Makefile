@@ -2,27 +2,31 @@ PYTHON ?= python3
 BACKEND ?= qemu
 BIN := .venv/bin
 PYTEST := scripts/offline $(BIN)/python -m pytest
-OLDEST_GYMNASIUM := .venv/gymnasium-1.2.2
+TRAINERS := .venv/trainers
 MINIO := .venv/minio/bin/minio
-FIRST_HALF := tests/cli tests/images tests/network tests/tasks
 DEBIAN := .venv/debian.tar
+OWN_PARTS := tasks vector images sandbox guest
+PARTS := part-integrations $(addprefix part-,$(OWN_PARTS)) part-rest
 
-.PHONY: demo test test-firecracker lint lock install test-tools first-half second-half
+.PHONY: demo test test-firecracker lint lock install test-tools
 
 demo: install
 	$(BIN)/agentenv-gym demo
 
-test: lint test-tools $(OLDEST_GYMNASIUM)
+test: lint test-tools $(TRAINERS)/installed
 	AGENTENV_BACKEND=$(BACKEND) $(BIN)/agentenv-gym setup
-	AGENTENV_BACKEND=$(BACKEND) PYTHONPATH=$(abspath $(OLDEST_GYMNASIUM)) $(PYTEST) -m gymnasium
-	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync first-half second-half
+	@AGENTENV_BACKEND=$(BACKEND) $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(PARTS)
 
-# Most tests keep one core busy, so two halves run side by side, each in its own namespaces.
-first-half:
-	AGENTENV_BACKEND=$(BACKEND) $(PYTEST) $(FIRST_HALF)
+# Most tests keep one core busy, so two parts run side by side, each in its own namespaces.
+part-%:
+	$(PYTEST) tests/$*
 
-second-half:
-	AGENTENV_BACKEND=$(BACKEND) $(PYTEST) $(addprefix --ignore=,$(FIRST_HALF))
+part-rest:
+	$(PYTEST) $(addprefix --ignore=tests/,$(OWN_PARTS))
+
+part-integrations:
+	scripts/offline $(TRAINERS)/bin/python -m pytest -m gymnasium
+	scripts/offline $(TRAINERS)/bin/python -m pytest tests/integrations
 
 test-firecracker: test-tools
 	$(BIN)/python -m tests.kvm_host $(PYTEST) -m conformance $(ARGS)
@@ -52,8 +56,12 @@ test-tools: install $(MINIO) $(DEBIAN)
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
-$(OLDEST_GYMNASIUM): | install
-	$(BIN)/pip install --quiet --no-deps --target $@ gymnasium==1.2.2
+# RLlib pins Gymnasium, and the demo should not wait for PyTorch, so they have their own environment.
+$(TRAINERS)/installed: pyproject.toml tests/integrations/constraints.txt | install
+	$(PYTHON) -m venv $(TRAINERS)
+	$(TRAINERS)/bin/pip install --quiet --constraint tests/integrations/constraints.txt \
+		--editable '.[rllib,trl,sb3,torchrl,notebooks]' hypothesis pytest pytest-timeout
+	touch $@
 
 $(MINIO): | install
 	$(BIN)/python scripts/install-minio.py .venv/minio

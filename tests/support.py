@@ -1,4 +1,5 @@
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -91,6 +92,18 @@ def printed_by(code, *arguments, **variables):
         text, _ = process.communicate()
     assert process.returncode == 0, text
     return text.strip()
+
+
+def examples(pages):
+    return [
+        pytest.param(code, id=f"{page.stem}-{number}")
+        for page in pages
+        for number, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+    ]
+
+
+def promised_by(example):
+    return re.findall(r"print\(.*\)  # (.*)", example)
 
 
 class History(gym.Wrapper):

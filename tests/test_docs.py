@@ -4,19 +4,14 @@ import pytest
 
 import agentenv_gym
 from agentenv_gym.settings import Settings
-from tests.support import ROOT, printed_by
+from tests.support import ROOT, examples, printed_by, promised_by
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{number}")
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-]
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
+@pytest.mark.parametrize("code", examples(PAGES))
 def test_example_prints_what_its_comments_say(code, offline):
-    assert printed_by(code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+    assert printed_by(code).splitlines() == promised_by(code)
 
 
 def test_every_setting_and_public_name_is_in_the_manual():

@@ -42,6 +42,10 @@ class ResetNeeded(InvalidState, gym.error.ResetNeeded):
     """There is no running episode."""
 
 
+class UnknownRenderMode(InvalidArgument, TypeError):
+    """Stable-Baselines3 asks for pictures first, and tries again without after a `TypeError`."""
+
+
 class ShellEnv(gym.Env[str, str]):
     """A task in a microVM. docs/episodes.md has the rules of steps, grading and failures.
 
@@ -66,7 +70,7 @@ class ShellEnv(gym.Env[str, str]):
     ) -> None:
         """Check the arguments. No VM starts before the first reset."""
         if render_mode not in (None, "ansi"):
-            raise InvalidArgument(f"render_mode must be 'ansi' or None, not {render_mode!r}")
+            raise UnknownRenderMode(f"render_mode must be 'ansi' or None, not {render_mode!r}")
         if not (reward_fn is None or callable(reward_fn)):
             raise InvalidArgument(f"reward_fn must be a function, not {reward_fn!r}")
         self.render_mode = render_mode

@@ -15,8 +15,8 @@ import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray._private.utils import read_ray_address
-from ray._raylet import AuthenticationMode, get_authentication_mode
 
 from agentenv_gym.errors import HostError, SetupError
 from agentenv_gym.host import children
@@ -97,7 +97,7 @@ def _start_private() -> None:
     user_base = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
     own = {"HOME": str(home), "PYTHONUSERBASE": user_base}
     # This process has read the variable once and for all, and Ray's others must agree with it.
-    if get_authentication_mode() == AuthenticationMode.DISABLED:
+    if not is_token_auth_enabled():
         own["RAY_AUTH_MODE"] = "disabled"
     with _variables(_PRIVATE_VARIABLES | own):
         if threading.current_thread() is threading.main_thread():

@@ -25,6 +25,8 @@ from agentenv_gym.storage import scratch
 _PRIVATE_VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # VMs would inherit a nice of 15, and time out beside a busy trainer.
+    "RAY_worker_niceness": "0",
 }
 _TOKEN = ".ray/auth_token"
 _OBJECT_STORE_BYTES = 256 << 20

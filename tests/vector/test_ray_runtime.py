@@ -62,6 +62,7 @@ def test_nothing_of_ours_is_left(tasks, ending):
             family = psutil.Process(trainer.pid).children(recursive=True)
             names = [each.name() for each in family]
             assert "raylet" in names and sum(x.startswith(("qemu", "firecr")) for x in names) == 2
+            assert {each.nice() for each in family} == {os.nice(0)}
             folders = scratch_folders([trainer, *family])
             print("wait" if ending.startswith("SIG") else ending, file=trainer.stdin, flush=True)
             if ending == "SIGINT":

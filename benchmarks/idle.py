@@ -70,7 +70,7 @@ def forget_cached_files() -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def crowd(**settings: Any) -> None:
+def run_crowd(**settings: Any) -> None:
     forget_cached_files()
     empty = host_bytes()
     with make(ENVS, **settings) as envs:
@@ -112,8 +112,12 @@ def busy_seconds() -> float:
     return float(times.user + times.nice + times.system + times.irq + times.softirq)
 
 
+def crowd() -> None:
+    run_crowd(memory_budget_mib=12288)
+
+
 def crowd_awake() -> None:
-    crowd(pause_after=None, suspend_after=None)
+    run_crowd(pause_after=None, suspend_after=None)
 
 
 def thousand() -> None:

@@ -95,6 +95,10 @@ class Machine:
     def touched(self) -> dict[str, Ranges]:
         return self._state.views.touched()
 
+    def uncache(self) -> None:
+        """Give back the host's page cache that serves this VM alone."""
+        self._state.uncache()
+
     def call(self, request: wire.Message, expected: type[Reply], seconds: float = 0) -> Reply:
         """Send a request that may take `seconds`, waking the VM if need be."""
         self._asked_at = time.monotonic()

@@ -14,7 +14,7 @@ from agentenv_gym.sandbox import admission, ledger
 from agentenv_gym.sandbox.bundle import Bundle, Origin
 from agentenv_gym.sandbox.machine import Machine
 from agentenv_gym.settings import Settings
-from agentenv_gym.storage import scratch
+from agentenv_gym.storage import blobs, scratch
 from agentenv_gym.storage.cache import Cache
 
 _MAX_BACKLOG_BYTES = 64 << 20
@@ -80,6 +80,7 @@ class Residence:
             if self.tier == "running":
                 self.machine.pause()
                 self._enter("paused")
+                self._uncache()
 
     def suspend(self) -> None:
         """If this raises, the VM runs on."""
@@ -98,6 +99,7 @@ class Residence:
             undo.pop_all()
             self.machine.close()
             self._enter("suspended")
+            self._uncache()
 
     def close(self) -> None:
         """End the VM at once, even while another thread has it."""
@@ -145,6 +147,14 @@ class Residence:
         self.tier = tier
         pid = 0 if tier == "suspended" else self.machine.vmm.pid
         self.entry.write(tier, self.machine.shape, pid)
+
+    def _uncache(self) -> None:
+        """This slows the next call, so it is only for those who have put a limit on memory."""
+        with suppress(OSError):
+            if self.settings.memory_budget_mib and self._suspended:
+                blobs.uncache(self._suspended[0].folder)
+            elif self.settings.memory_budget_mib:
+                self.machine.uncache()
 
     def _check_open(self) -> None:
         if self.is_closed:

@@ -57,6 +57,10 @@ class State:
         eviction.make_room(self._cache, added)
         return bundle
 
+    def uncache(self) -> None:
+        self.views.uncache()
+        blobs.uncache(self._folder)
+
     def is_host_full(self) -> bool:
         with suppress(OSError):
             return shutil.disk_usage(self._folder).free < _FULL_BYTES

@@ -43,6 +43,15 @@ def check(path: Path) -> None:
         raise HostError(f"the layer {path} is missing") from None
 
 
+def uncache(folder: Path) -> None:
+    """Take a folder's files out of the page cache, except those that others hold too."""
+    for path in folder.iterdir():
+        if is_name(path.name) and path.stat().st_nlink == 1:
+            with path.open("rb") as file:
+                os.fdatasync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

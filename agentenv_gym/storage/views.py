@@ -35,6 +35,9 @@ class Views(Protocol):
     def touched(self) -> dict[str, Ranges]:
         """Return what has been read of each stack, as far as that is known."""
 
+    def uncache(self) -> None:
+        """Take the stacks that no other VM has out of the page cache, where that can be done."""
+
     def stall(self, seconds: float) -> HostError | None:
         """Return the evidence, if any, that a store held up a read in the last `seconds`."""
 
@@ -85,6 +88,9 @@ class WholeFiles:
 
     def touched(self) -> dict[str, Ranges]:
         return {}
+
+    def uncache(self) -> None:
+        """The kernel keeps the pages of a plain file while they are mapped."""
 
     def stall(self, seconds: float) -> HostError | None:
         return None

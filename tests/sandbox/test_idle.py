@@ -1,5 +1,6 @@
 import hashlib
 import random
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +91,27 @@ def test_a_clone_that_frees_inherited_data_harms_no_sibling(has_fuse, monkeypatc
     output(freeing, "cksum /dev/shm/data; rm /dev/shm/data; sleep 8")
     assert output(sibling, "cksum </dev/shm/data") == checksum
     assert shared_memory() == before
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("budget", [None, 4096])
+def test_under_a_budget_a_vm_at_rest_gives_up_the_page_cache_that_is_its_alone(budget, closing):
+    def cached_mib(*paths):
+        command = ["fincore", "--bytes", "--noheadings", "--output=RES", *paths]
+        return sum(map(int, subprocess.check_output(command).split())) / MIB
+
+    def paused_holding(box):
+        assert output(box, "cksum </dev/shm/data") == checksum
+        box.pause()
+        return cached_mib(box._residence.machine._folder / "memory")
+
+    box = closing(Sandbox(memory_budget_mib=budget, pause_after=None))
+    checksum = output(box, "head -c 20M /dev/urandom | tee /dev/shm/data | cksum")
+    box.suspend()
+    bundle = box._residence._suspended[0]
+    assert (cached_mib(bundle.folder / bundle.manifest.memory[-1]) < 1) == bool(budget)
+    assert [paused_holding(box) < 1 for _ in range(2)] == [bool(budget)] * 2
+    assert all(paused_holding(twin) > 20 for twin in list(map(closing, box.fork(2))))
 
 
 def test_a_hundred_rounds_racing_against_the_idle_timer():

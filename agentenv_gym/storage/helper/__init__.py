@@ -12,6 +12,8 @@ A client holds one connection for each VM, and sends one JSON object a line, who
 The helper speaks unasked only to send {"error"}, when it could not serve one of the VM's files.
 """
 
+import os
+
 VERSION = 1
 LOCK = "lock"
 MOUNT = "files"
@@ -21,5 +23,7 @@ DISK = "disk"
 """The one stack that a VM writes to."""
 WRITES = "disk-writes"
 """The sparse file, in the VM's folder, that takes the disk's writes."""
+UNCACHING = os.O_SYNC
+"""Opening a stack with this flag takes it out of the page cache, if only one VM has it."""
 
 Ranges = list[tuple[int, int]]

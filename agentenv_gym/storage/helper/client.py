@@ -20,7 +20,7 @@ from agentenv_gym.errors import HostError, SetupError
 from agentenv_gym.host import programs, sockets
 from agentenv_gym.storage import sparse
 from agentenv_gym.storage.cache import HELPERS, Cache
-from agentenv_gym.storage.helper import LOCK, MOUNT, SOCKET, VERSION, WRITES, Ranges
+from agentenv_gym.storage.helper import LOCK, MOUNT, SOCKET, UNCACHING, VERSION, WRITES, Ranges
 from agentenv_gym.storage.registry import LOGIN_VARIABLES
 from agentenv_gym.storage.sparse import Piece
 
@@ -80,6 +80,10 @@ class ServedFiles:
     def touched(self) -> dict[str, Ranges]:
         found = self._ask(ask="touched")["ranges"]
         return {role: [(start, end) for start, end in ranges] for role, ranges in found.items()}
+
+    def uncache(self) -> None:
+        for path in self.paths.values():
+            os.close(os.open(path, os.O_RDONLY | UNCACHING))
 
     def stall(self, seconds: float) -> HostError | None:
         try:

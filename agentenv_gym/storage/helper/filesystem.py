@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from agentenv_gym.errors import HostError
-from agentenv_gym.storage.helper import Ranges
+from agentenv_gym.storage.helper import UNCACHING, Ranges
 from agentenv_gym.storage.helper.disk import CopyOnWriteDisk
 from agentenv_gym.storage.stack import Stack
 
@@ -104,9 +104,9 @@ class FileSystem:
         return [".", "..", *list(self._files)]
 
     def open(self, path: str, info: Any) -> int:
-        if isinstance(self._at(path).device, Stack):
+        if isinstance((file := self._at(path)).device, Stack):
             # A stack's name is its contents, so all VMs that map it share the kernel's cache of it.
-            info.keep_cache = True
+            info.keep_cache = not (info.flags & UNCACHING and len(file.alarms) == 1)
         else:
             info.direct_io = True
         return 0

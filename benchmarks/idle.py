@@ -49,6 +49,8 @@ def in_turns(envs: Any, actions: list[str] | None) -> list[str]:
             else:
                 envs.send_reset([slot], {"task": "count-errors"})
         observations, _, _, _, info = envs.recv()
+        if any(info["error"]):
+            raise SystemExit(f"a slot failed: {max(info['error'])}")
         seen |= dict(zip(info["env_id"].tolist(), observations, strict=True))
     return [seen[slot] for slot in range(envs.num_envs)]
 
@@ -91,7 +93,7 @@ def run_crowd(**settings: Any) -> None:
             for slot, text in zip(info["env_id"].tolist(), observations, strict=True):
                 done[slot] += 1
                 if text != f"{done[slot]}\n":
-                    raise SystemExit(f"slot {slot} answered {text!r} at its step {done[slot]}")
+                    raise SystemExit(f"slot {slot} answered {text!r}. {max(info['error'])}")
                 latencies.append(time.monotonic() - sent.pop(slot))
                 heapq.heappush(due, (time.monotonic() + THINK_SECONDS, slot))
                 held.append(host_bytes() - empty)

@@ -7,6 +7,7 @@ privately and saves only its devices, and we read the changed pages out of the p
 import functools
 import os
 import re
+import signal
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -97,6 +98,7 @@ class _QemuProcess(Vmm):
     def __init__(self, folder: Path, shape: Shape, link: Link | None) -> None:
         super().__init__(folder, shape)
         self._link = link
+        self._is_frozen = False
         self._handed: list[int] = []
         self._closing = self._resources.enter_context(ExitStack())
 
@@ -135,13 +137,19 @@ class _QemuProcess(Vmm):
         return self._agent.dup()
 
     def pause(self) -> None:
-        self._qmp.execute("stop")
+        if not self._is_frozen:
+            self._qmp.execute("stop")
+            # QEMU would go on waking for the guest's next timer, which may be microseconds away.
+            self._is_frozen = True
+            self._process.send_signal(signal.SIGSTOP)
 
     def resume(self) -> None:
+        self._thaw()
         self._qmp.execute("cont")
 
     @contextmanager
     def saving(self, devices: Path) -> Iterator[Iterator[Piece]]:
+        self._thaw()
         saved = Path(f"/proc/self/fd/{self._saved_devices}")
         self._qmp.execute("xen-save-devices-state", filename=str(saved), live=False)
         devices.write_bytes(saved.read_bytes())
@@ -154,6 +162,7 @@ class _QemuProcess(Vmm):
         return self._memory.private_bytes
 
     def host_fault(self) -> HostError | None:
+        self._thaw()
         if fault := super().host_fault():
             return fault
         with suppress(OSError):
@@ -164,6 +173,11 @@ class _QemuProcess(Vmm):
             elif self._qmp.execute("query-status")["status"] == "io-error":
                 return HostError(f"the host could not write the guest's disk in {self._folder}")
         return None
+
+    def _thaw(self) -> None:
+        if self._is_frozen:
+            self._process.send_signal(signal.SIGCONT)
+            self._is_frozen = False
 
     def _devices(self, control: int, agent: int) -> list[str]:
         size, file = f"{self._shape.memory_mib}M", self.hand_over(self._folder / MEMORY)

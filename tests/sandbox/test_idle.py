@@ -45,6 +45,18 @@ def test_a_quiet_vm_is_paused_then_suspended_and_wakes_as_it_was():
             assert output(twin, "kill -0 $! && echo $value") == "kept\n"
 
 
+def test_a_paused_vm_never_wakes_for_a_timer_that_was_nearly_due(box):
+    output(box, "python3 -c 'import time\nwhile 1: time.sleep(0.002)' & sleep 2")
+    process = psutil.Process(vmm_pid(box))
+    for _ in range(5):
+        box.pause()
+        time.sleep(0.2)
+        before = process.num_ctx_switches().voluntary
+        time.sleep(0.3)
+        assert process.num_ctx_switches().voluntary - before <= 2
+        assert output(box, "kill -0 $! && echo alive") == "alive\n"
+
+
 @pytest.mark.parametrize(
     "job", ["sleep 3", "python3 -c 'import time; time.sleep(3)'", "timeout 3 md5sum /dev/zero"]
 )

@@ -96,11 +96,11 @@ def run_crowd(**settings: Any) -> None:
                     raise SystemExit(f"slot {slot} answered {text!r}. {max(info['error'])}")
                 latencies.append(time.monotonic() - sent.pop(slot))
                 heapq.heappush(due, (time.monotonic() + THINK_SECONDS, slot))
-                held.append(host_bytes() - empty)
+                held.append(host_bytes())
         cpus = (busy_seconds() - busy) / (time.monotonic() - started)
         stats = envs.stats()
         intact = in_turns(envs, [CHECK] * ENVS).count("intact\n")
-    used = statistics.fmean(held) / MIB
+    used = (statistics.fmean(held) - min(empty, host_bytes())) / MIB
     print(
         f"{intact} of {ENVS} intact; {sum(done) / (ENVS * RUN_SECONDS / THINK_SECONDS):.1%} of the "
         f"steps done; p50 {np.median(latencies):.3f} s, p99 {np.percentile(latencies, 99):.3f} s\n"

@@ -53,6 +53,9 @@ class Qemu:
     def kernel_arguments(self) -> str:
         # Fixed addresses let the emulator reuse translated code, which makes `ls` 5 times faster.
         emulation = "norandmaps mitigations=off tsc=reliable"
+        if self._version.startswith("7."):
+            # Its cmpxchg16b can leave garbage in the flags, and an interrupt just then is a panic.
+            emulation += " clearcpuid=cx16"
         return f"{KERNEL_ARGUMENTS} AGENT_LINK=serial reboot=t {emulation}"
 
     def platform(self) -> dict[str, str]:

@@ -1,0 +1,20 @@
+from tests.support import output
+
+# pushf; popf; mov eax, 0x60000000; add rax, rax; cmpxchg16b [rdi]; pushf; pop rax; xor ecx, ecx; ret
+PROBE = """
+import ctypes, mmap
+page = mmap.mmap(-1, 8192, prot=7)
+page.write(bytes.fromhex("9c 9d b800000060 4801c0 480fc70f 9c 58 31c9 c3"))
+page[4096] = 1
+start = ctypes.addressof(ctypes.c_char.from_buffer(page))
+print(ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p)(start)(start + 4096))
+"""
+
+
+def test_the_kernel_uses_cmpxchg16b_only_where_that_keeps_the_flags_sound(box):
+    is_sound = int(output(box, f"python3 -c '{PROBE}'")) < 1 << 16
+    assert ("cx16" in output(box, "cat /proc/cpuinfo").split()) == is_sound
+
+
+def test_programs_get_the_cpu_that_current_wheels_need(box):
+    assert "x86-64-v2 (supported" in output(box, "/lib64/ld-linux-x86-64.so.2 --help")

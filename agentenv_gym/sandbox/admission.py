@@ -1,7 +1,10 @@
-"""Holding a node's VMs to its memory budget. A start waits its turn while idle VMs make room."""
+"""Holding a node to its memory budget, and to a few starts at a time. A start waits its turn."""
 
+import itertools
+import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from agentenv_gym.errors import LimitExceeded
 from agentenv_gym.host import memory, metrics
@@ -20,6 +23,9 @@ _FRESH_SECONDS = 1.0
 _RETRY_SECONDS = 0.05
 # Room is made for several starts at a time.
 _SLACK = 0.03
+# Hundreds of starts side by side would starve the file helper, and all miss their deadlines.
+_GATES = 4 * (os.cpu_count() or 1)
+_GATE_SECONDS = 0.005
 
 
 def budget_bytes(settings: Settings) -> int:
@@ -27,23 +33,26 @@ def budget_bytes(settings: Settings) -> int:
     return given << 20 if given else int(memory.total_bytes() * _DEFAULT_SHARE)
 
 
-def admit(settings: Settings, shape: Shape, entry: ledger.Entry) -> None:
-    """Return once there is room for one more VM, which is then on the ledger."""
+@contextmanager
+def admitted(settings: Settings, shape: Shape, entry: ledger.Entry) -> Iterator[None]:
+    """Wait until there is room for one more VM, which is then on the ledger. Start it in here."""
     if settings.memory_budget_mib and shape.memory_mib > settings.memory_budget_mib:
         raise LimitExceeded(
             f"a VM of {shape.memory_mib} MiB can never fit in "
             f"memory_budget_mib={settings.memory_budget_mib}"
         )
     room = budget_bytes(settings) - _NEW_VM_BYTES
-    with turn_at(settings.cache_dir / _SLATE) as slate:
-        measured, used = slate.read()
-        if abs(time.time() - measured) > _FRESH_SECONDS or used > room:
-            while (used := _make_room(settings, room)) > room:
-                metrics.count("admission_wait_seconds", _RETRY_SECONDS)
-                time.sleep(_RETRY_SECONDS)
-            measured = time.time()
-        entry.write("starting", shape)
-        slate.write(measured, used + _NEW_VM_BYTES)
+    with ExitStack() as gate:
+        with turn_at(settings.cache_dir / _SLATE) as slate:
+            _take_a_gate(settings, gate)
+            measured, used = slate.read()
+            if abs(time.time() - measured) > _FRESH_SECONDS or used > room:
+                while (used := _make_room(settings, room)) > room:
+                    _wait(_RETRY_SECONDS)
+                measured = time.time()
+            entry.write("starting", shape)
+            slate.write(measured, used + _NEW_VM_BYTES)
+        yield
 
 
 def relieve(settings: Settings) -> None:
@@ -51,6 +60,20 @@ def relieve(settings: Settings) -> None:
     with suppress(OSError), turn_at(settings.cache_dir / _SLATE, wait=False) as slate:
         if abs(time.time() - slate.read()[0]) > _FRESH_SECONDS:
             slate.write(time.time(), _make_room(settings, budget_bytes(settings)))
+
+
+def _take_a_gate(settings: Settings, held: ExitStack) -> None:
+    for number in itertools.cycle(range(_GATES)):
+        with suppress(BlockingIOError):
+            held.enter_context(turn_at(settings.cache_dir / f"{_SLATE}-{number}", wait=False))
+            return
+        if number == _GATES - 1:
+            _wait(_GATE_SECONDS)
+
+
+def _wait(seconds: float) -> None:
+    metrics.count("admission_wait_seconds", seconds)
+    time.sleep(seconds)
 
 
 def _make_room(settings: Settings, room: int) -> int:

@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import NoReturn, Self, TypeVar
 
@@ -32,7 +32,7 @@ from agentenv_gym.vmm import open_backend
 from agentenv_gym.vmm.interface import Backend, Shape, Vmm
 
 Reply = TypeVar("Reply", bound=wire.Message)
-Admit = Callable[[Shape], None]
+Admit = Callable[[Shape], AbstractContextManager[object]]
 
 SILENCE_SECONDS = 60.0
 """How long the agent may take, beyond a script's own time limit, before it counts as dead."""
@@ -74,8 +74,8 @@ class Machine:
         return self
 
     @classmethod
-    def restore(cls, settings: Settings, origin: Origin, admit: Admit | None = None) -> Self:
-        """Start a VM from where it was saved, once `admit` has returned."""
+    def restore(cls, settings: Settings, origin: Origin, admit: Admit = nullcontext) -> Self:
+        """Start a VM from where it was saved, inside the block that `admit` opens."""
         backend = open_backend(settings)
         with cls._starting(settings, backend, origin, admit) as self:
             self.vmm = backend.restore(self._folder, self.shape, self._link)
@@ -157,7 +157,7 @@ class Machine:
     @classmethod
     @contextmanager
     def _starting(
-        cls, settings: Settings, backend: Backend, origin: Origin, admit: Admit | None = None
+        cls, settings: Settings, backend: Backend, origin: Origin, admit: Admit = nullcontext
     ) -> Iterator[Self]:
         cache = Cache.of(settings)
         with host_errors("start a VM"), ExitStack() as undo:
@@ -165,12 +165,12 @@ class Machine:
             undo.callback(self.close)
             manifest = origin.lay_out(self._folder)
             manifest.check_compatible(backend.platform())
-            if admit:
-                admit(manifest.shape)
-            self._state = State(cache, self._folder, manifest, self._resources)
-            if manifest.shape.has_network:
-                self._link = self._resources.enter_context(network.attach(settings, self._folder))
-            yield self
+            with admit(manifest.shape):
+                self._state = State(cache, self._folder, manifest, self._resources)
+                if manifest.shape.has_network:
+                    link = network.attach(settings, self._folder)
+                    self._link = self._resources.enter_context(link)
+                yield self
             undo.pop_all()
 
     def _greet(self, seconds: float) -> None:

@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from agentenv_gym.errors import HostError, InvalidState, host_errors
@@ -129,9 +130,8 @@ class Residence:
             self._check_open()
 
     def _start(self, origin: Origin) -> None:
-        self.machine: Machine = Machine.restore(
-            self.settings, origin, lambda shape: admission.admit(self.settings, shape, self.entry)
-        )
+        admit = partial(admission.admitted, self.settings, entry=self.entry)
+        self.machine: Machine = Machine.restore(self.settings, origin, admit)
         self._enter("running")
 
     def _carry_on_from(self, bundle: Bundle) -> None:

@@ -11,7 +11,7 @@ import pytest
 
 from agentenv_gym import InvalidState, LimitExceeded, Sandbox
 from agentenv_gym.host import memory
-from agentenv_gym.sandbox import ledger
+from agentenv_gym.sandbox import admission, ledger
 from agentenv_gym.storage import lsmt, views
 from agentenv_gym.storage.cache import Cache
 from agentenv_gym.storage.helper import client
@@ -175,6 +175,22 @@ def test_a_suspend_that_fails_leaves_the_vm_running(monkeypatch, caplog):
 def test_a_vm_that_can_never_fit_is_refused_at_once():
     with pytest.raises(LimitExceeded, match="512 MiB can never fit in memory_budget_mib=256"):
         Sandbox(memory_budget_mib=256)
+
+
+def test_vms_that_all_wake_at_once_take_turns(monkeypatch, closing):
+    monkeypatch.setattr(admission, "_GATES", 2)
+    boxes, counts = [closing(Sandbox()) for _ in range(8)], set()
+    for box in boxes:
+        box.suspend()
+    with ThreadPoolExecutor(len(boxes)) as threads:
+        answers = [threads.submit(output, box, "echo awake") for box in boxes]
+        while not all(answer.done() for answer in answers):
+            rows = ledger.rows(boxes[0]._residence.entry.folder)
+            counts.add(sum(row.tier == "starting" for row in rows))
+            time.sleep(0.02)
+    assert [answer.result() for answer in answers] == ["awake\n"] * 8
+    # A VM leaves its gate a moment before the ledger says so.
+    assert 2 <= max(counts) <= 4
 
 
 CROWD = """

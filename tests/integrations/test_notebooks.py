@@ -8,7 +8,7 @@ NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 SHORT = {
     "grpo": "STEPS = 1",
     "ppo": "RANDOM_EPISODES = EPISODES_PER_BATCH = SB3_BATCHES = RLLIB_BATCHES = 2",
-    "throughput-and-cost": "SIZES, SECONDS, THINK_SECONDS = [2], 2, 1",
+    "throughput-and-cost": "SIZES, SECONDS, ROUNDS, THINK_SECONDS = [2], 2, 1, 1",
     "tree-search": "PREFIX_STEPS, ROUNDS = 2, 1",
 }
 RESULTS = {

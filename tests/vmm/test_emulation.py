@@ -1,6 +1,6 @@
 from tests.support import output
 
-# pushf; popf; mov eax, 0x60000000; add rax, rax; cmpxchg16b [rdi]; pushf; pop rax; xor ecx, ecx; ret
+# pushf; popf; mov eax, 6 << 28; add rax, rax; cmpxchg16b [rdi]; pushf; pop rax; xor ecx, ecx; ret
 PROBE = """
 import ctypes, mmap
 page = mmap.mmap(-1, 8192, prot=7)

@@ -59,7 +59,9 @@ def install_pytest(sandbox):
 def naive_grader(sandbox, task):
     """Runs the tests among the policy's own files and processes, as container set-ups do."""
     for entry in task._files("tests"):
-        if sandbox.run(f"test -e /tests/{entry.path}").exit_code:
+        try:
+            sandbox.read_file(f"/tests/{entry.path}")
+        except FileNotFoundError:
             sandbox.write_file(f"/tests/{entry.path}", entry.data)
     if b"pytest" in sandbox.read_file("/tests/test.sh"):
         install_pytest(sandbox)

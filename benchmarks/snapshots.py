@@ -56,8 +56,7 @@ def layers(snapshots: Iterable[Snapshot]) -> dict[str, int]:
     sizes = {}
     for snapshot in snapshots:
         with snapshot._opened() as bundle:
-            for name in bundle.manifest.digests():
-                sizes[name] = (bundle.folder / name).stat().st_blocks * 512
+            sizes |= {path.name: path.stat().st_blocks * 512 for path in bundle.folder.iterdir()}
     return sizes
 
 

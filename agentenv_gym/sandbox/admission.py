@@ -23,7 +23,7 @@ _FRESH_SECONDS = 1.0
 _RETRY_SECONDS = 0.05
 # Room is made for several starts at a time.
 _SLACK = 0.03
-# Hundreds of starts side by side would starve the file helper, and all miss their deadlines.
+# Each start has a deadline, and all share the CPUs and the file helper.
 _GATES = 4 * (os.cpu_count() or 1)
 _GATE_SECONDS = 0.005
 

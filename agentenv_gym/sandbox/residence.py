@@ -150,10 +150,12 @@ class Residence:
 
     def _uncache(self) -> None:
         """This slows the next call, so it is only for those who have put a limit on memory."""
+        if not self.settings.memory_budget_mib:
+            return
         with suppress(OSError):
-            if self.settings.memory_budget_mib and self._suspended:
+            if self._suspended:
                 blobs.uncache(self._suspended[0].folder)
-            elif self.settings.memory_budget_mib:
+            else:
                 self.machine.uncache()
 
     def _check_open(self) -> None:

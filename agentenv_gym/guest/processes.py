@@ -16,6 +16,18 @@ def children(pid: int) -> list[int]:
     return found
 
 
+def open_child_list(pid: int) -> int:
+    """Open the list of a main thread's children, which is much quicker to read again."""
+    return os.open(f"/proc/{pid}/task/{pid}/children", os.O_RDONLY)
+
+
+def read_child_list(descriptor: int) -> list[int]:
+    text = b""
+    while more := os.pread(descriptor, 4096, len(text)):
+        text += more
+    return list(map(int, text.split()))
+
+
 def blocked_in(pid: int) -> tuple[int, int] | None:
     """Return the system call that a process sleeps in, and its first argument."""
     with suppress(OSError, ValueError):

@@ -9,15 +9,15 @@ A shell that stops obeying the two lines is replaced.
 
 import os
 import re
+import select
 import signal
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
-from . import linux, processes
+from . import control, linux, processes
 from .container import Container
-from .mounts import CONTROL, CONTROL_IN_CONTAINER
+from .mounts import CONTROL_IN_CONTAINER
 from .output import Capture, Pump
 from .protocol import Output
 
@@ -47,9 +47,10 @@ class Shell:
     def run(self, script: bytes, timeout: float, output_limit: int) -> Output:
         self._capture.limit = output_limit
         self._pump.flush()
-        with open(f"{CONTROL}/script", "wb", buffering=0) as file:
-            file.write(script)
-        with _new_fifo("output") as pipe:
+        control.write("script", script)
+        # With a writer of our own, the pipe has no end of file until the step is over.
+        pipe, writer = control.open_unused_fifo("output")
+        try:
             self._pump.route(pipe, self._capture)
             exit_code = self._run_script(timeout)
             self._pump.flush()
@@ -60,6 +61,8 @@ class Shell:
                 self._session.abort()
                 self._pump.flush()
                 self._pump.route(pipe, self._capture)
+        finally:
+            os.close(writer)
         return output
 
     def _run_script(self, timeout: float) -> int | None:
@@ -94,7 +97,11 @@ class _Session:
         self._keyboard = self._process.stdin
         os.set_blocking(self._keyboard.fileno(), False)
         self._exited = os.pidfd_open(self._process.pid)
-        self._status = os.open(_make_fifo("status"), os.O_RDWR | os.O_NONBLOCK)
+        self._status = os.open(control.new_fifo("status"), os.O_RDWR | os.O_NONBLOCK)
+        self._child_list = processes.open_child_list(self._process.pid)
+        self._ending = select.poll()
+        for descriptor in self._status, self._exited:
+            self._ending.register(descriptor, select.POLLIN)
         self._heard = b""
         self._question = self._typed = 0
         self._earlier_children: list[int] = []
@@ -113,14 +120,17 @@ class _Session:
 
     def run(self, timeout: float) -> int | None:
         """Run the script and return its status, or None if it still runs when time is up."""
-        self._earlier_children = processes.children(self._process.pid)
+        self._earlier_children = processes.read_child_list(self._child_list)
         line = self._source("script", "</dev/null", f">>{CONTROL_IN_CONTAINER}/output 2>&1")
         if self._is_unused:
             # Every episode starts from the same saved shell, whose $RANDOM would repeat.
             line = f"RANDOM={int.from_bytes(os.urandom(3))}; {line}"
             self._is_unused = False
+        deadline = time.monotonic() + timeout
         self._ask(line)
-        return self._answer(time.monotonic() + timeout)
+        # Most scripts are over before their output fills a pipe. Waking for it would slow them.
+        self._ending.poll(1000 * min(timeout, _GLANCE_SECONDS))
+        return self._answer(deadline)
 
     def abort(self) -> None:
         """Drop the rest of the script, and kill all that it started but its background jobs."""
@@ -147,6 +157,7 @@ class _Session:
         self._keyboard.close()
         os.close(self._exited)
         os.close(self._status)
+        os.close(self._child_list)
 
     def _interrupt(self) -> None:
         processes.send(self._process.pid, _ABORT)
@@ -212,8 +223,7 @@ class _Session:
         )
         report = "; ".join(f"{builtin} {command}" for command in commands)
         name = f"report{self._question % _MAX_OPEN_QUESTIONS}"
-        with open(f"{CONTROL}/{name}", "wb", buffering=0) as file:
-            file.write(f'{builtin} eval "{report}"\n'.encode())
+        control.write(name, f'{builtin} eval "{report}"\n'.encode())
         lines = first + self._source(name, f">>{CONTROL_IN_CONTAINER}/status")
         self._typed = 0
         with suppress(BrokenPipeError, BlockingIOError):
@@ -225,31 +235,12 @@ class _Session:
             if self._status in ready:
                 with suppress(BlockingIOError):
                     self._heard = self._heard[-(1 << 16) :] + os.read(self._status, 1 << 16)
-                if answer := re.search(rb"<(\d{1,3}) %d>" % self._question, self._heard):
-                    return int(answer[1])
+                before, is_answered, _ = self._heard.partition(b" %d>" % self._question)
+                status = before.rpartition(b"<")[2]
+                if is_answered and status.isdigit() and len(status) <= 3:
+                    return int(status)
             if self._exited in ready:
                 return processes.exit_code(self._process)
             if time.monotonic() > deadline:
                 break
         return None
-
-
-@contextmanager
-def _new_fifo(name: str) -> Iterator[int]:
-    """Yield the reading end of a new FIFO, which sees no end of file until the block is over.
-
-    Each step has its own, so a job that still holds an earlier one cannot disturb it.
-    """
-    path = _make_fifo(name)
-    reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    with open(path, "wb", buffering=0):
-        yield reader
-
-
-def _make_fifo(name: str) -> str:
-    path = f"{CONTROL}/{name}"
-    with suppress(FileNotFoundError):
-        os.unlink(path)
-    os.mkfifo(path)
-    os.chmod(path, 0o622)
-    return path

@@ -36,6 +36,8 @@ class Manifest(Record, frozen=True):
     """The state of the devices, and what higher layers have attached."""
     hot: dict[str, Ranges] = Field(default_factory=dict)
     """What a start reads of each stack."""
+    patch_layers: int = Field(default=0, ge=0)
+    """How many of memory's top layers are small, and lie on ones that other VMs map too."""
 
     def stacks(self) -> dict[str, list[str]]:
         return {role: getattr(self, role) for role in (MEMORY, *DRIVES)}

@@ -78,7 +78,7 @@ class Machine:
         """Start a VM from where it was saved, inside the block that `admit` opens."""
         backend = open_backend(settings)
         with cls._starting(settings, backend, origin, admit) as self:
-            self.vmm = backend.restore(self._folder, self.shape, self._link)
+            self.vmm = backend.restore(self._folder, self.shape, self._link, self._state.patch())
             self._resources.callback(self.vmm.close)
             self._is_paused = True
             try:
@@ -166,7 +166,9 @@ class Machine:
             manifest = origin.lay_out(self._folder)
             manifest.check_compatible(backend.platform())
             with admit(manifest.shape):
-                self._state = State(cache, self._folder, manifest, self._resources)
+                self._state = State(
+                    cache, self._folder, manifest, self._resources, backend.can_patch
+                )
                 if manifest.shape.has_network:
                     link = network.attach(settings, self._folder)
                     self._link = self._resources.enter_context(link)

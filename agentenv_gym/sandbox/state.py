@@ -1,7 +1,7 @@
 """A running VM's files: the layers that it came from, and the saving of what has changed since."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,10 +11,12 @@ from agentenv_gym.storage import blobs, eviction, pins
 from agentenv_gym.storage.cache import Cache
 from agentenv_gym.storage.helper import DISK, WRITES
 from agentenv_gym.storage.record import mirror
+from agentenv_gym.storage.sparse import Piece
 from agentenv_gym.storage.stack import Stack
 from agentenv_gym.storage.views import open_views
 from agentenv_gym.vmm.interface import DEVICES, MEMORY, Vmm
 
+_MAX_PATCH_BYTES = 12 << 20
 _FULL_BYTES = 4 << 20
 _MODEST_BYTES = 32 << 20
 
@@ -23,18 +25,26 @@ class State:
     """The VM's folder links every layer that it needs, so nobody can delete one from under it."""
 
     def __init__(
-        self, cache: Cache, folder: Path, manifest: Manifest, resources: ExitStack
+        self, cache: Cache, folder: Path, manifest: Manifest, resources: ExitStack, can_patch: bool
     ) -> None:
         self._cache, self._folder, self.manifest = cache, folder, manifest
         self._open: dict[str, Stack] = {}
         resources.callback(self._open.clear)
         pins.keep_alive(cache, folder)
-        self.views = open_views(cache, folder, manifest.stacks(), manifest.hot)
+        mapped = len(manifest.memory) - (manifest.patch_layers if can_patch else 0)
+        self._mapped, self._patch = manifest.memory[:mapped], manifest.memory[mapped:]
+        stacks = manifest.stacks() | {MEMORY: self._mapped}
+        self.views = open_views(cache, folder, stacks, manifest.hot)
         resources.callback(self.views.close)
         for role, path in self.views.paths.items():
             (folder / role).symlink_to(path)
         if DEVICES in manifest.files:
             (folder / DEVICES).symlink_to(manifest.files[DEVICES])
+
+    def patch(self) -> Iterator[Piece]:
+        """Yield the pages of memory that its file does not show."""
+        if self._patch:
+            yield from Stack.open(self._cache, self._folder, self._patch).pieces()
 
     def save(
         self, vmm: Vmm, target: Path, labels: dict[str, str], attachments: Mapping[str, bytes]
@@ -49,7 +59,8 @@ class State:
             added = sum(path.stat().st_size for path in target.iterdir())
             fields = {"created": datetime.now(UTC), "owner": None, "labels": labels, "files": files}
             layers = {role: stack.names for role, stack in stacks.items()}
-            manifest = self.manifest.model_copy(update=fields | layers)
+            patch = {"patch_layers": self._patch_layers(stacks[MEMORY])}
+            manifest = self.manifest.model_copy(update=fields | layers | patch)
             bundle = Bundle.create(target, manifest, source=self._folder)
             mirror(target, self._folder, manifest)
             self.manifest = manifest
@@ -77,6 +88,12 @@ class State:
                 written = {path.parent: path.stat().st_blocks * 512 for path in disks}
                 return written[self._folder] > max(_MODEST_BYTES, sum(written.values()) / 2)
         return False
+
+    def _patch_layers(self, memory: Stack) -> int:
+        """A new file has nothing in the page cache, so a small change is better written in."""
+        above = memory.layers[len(self._mapped) :]
+        is_on_top = above and memory.names[: len(self._mapped)] == self._mapped
+        return len(above) if is_on_top and Stack(above).held_bytes <= _MAX_PATCH_BYTES else 0
 
     def _stack(self, role: str) -> Stack:
         names = self.manifest.stacks()[role]

@@ -18,7 +18,7 @@ from agentenv_gym.images.build import DefaultImage, System
 from agentenv_gym.images.catalog import ImageSource
 from agentenv_gym.images.disk import create_disk
 from agentenv_gym.images.image import DRIVE_BYTES, InvalidImage, Startup
-from agentenv_gym.sandbox.bundle import TEMPLATES, Manifest, Origin
+from agentenv_gym.sandbox.bundle import TEMPLATES, Bundle, Manifest, Origin
 from agentenv_gym.sandbox.machine import Machine
 from agentenv_gym.sandbox.result import Result
 from agentenv_gym.settings import Settings
@@ -125,7 +125,9 @@ def _template(settings: Settings, inputs: object, build: Callable[[Path], Manife
 
 def _save(settings: Settings, machine: Machine, folder: Path, image: ImageSource) -> Manifest:
     """Save a template. If other nodes will fetch it, try it, and note what its start reads."""
-    bundle = machine.save(folder, {IMAGE_LABEL: image.key})
+    saved = machine.save(folder, {IMAGE_LABEL: image.key}).manifest
+    # Many VMs will share all of it.
+    bundle = Bundle(folder, saved.model_copy(update={"patch_layers": 0}))
     if not settings.has_shared_store:
         return bundle.manifest
     machine.close()

@@ -1,6 +1,6 @@
 """Stacks of layers, read as one device. A higher layer hides a lower; what none holds is zeros."""
 
-import itertools
+import bisect
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -57,19 +57,21 @@ class Stack:
 
     def read(self, offset: int, count: int) -> bytes:
         end = min(offset + count, self.size)
-        if offset >= end:
-            return b""
-        buffer = memoryview(bytearray(end - offset))
-        first = int(self._cuts.searchsorted(offset, "right")) - 1
-        last = int(self._cuts.searchsorted(end))
-        spans = itertools.pairwise(self._cuts[first : last + 1].tolist())
-        sources = self._owners[first:last].tolist(), self._positions[first:last].tolist()
-        for (start, stop), owner, position in zip(spans, *sources, strict=True):
-            if position >= 0:
-                skipped = max(0, offset - start)
-                part = buffer[start + skipped - offset : stop - offset]
-                self.layers[owner].read_into(part, position + skipped)
-        return bytes(buffer)
+        data = bytearray(max(0, end - offset))
+        # Views give plain integers, which are far quicker than NumPy's for a few at a time.
+        cuts, owners, positions = self._cuts.data, self._owners.data, self._positions.data
+        view, at, span = memoryview(data), offset, bisect.bisect_right(cuts, offset) - 1
+        while at < end:
+            stop = min(cuts[span + 1], end)
+            if (position := positions[span]) >= 0:
+                part = view[at - offset : stop - offset]
+                self.layers[owners[span]].read_into(part, position + at - cuts[span])
+            at, span = stop, span + 1
+        return bytes(data)
+
+    @property
+    def held_bytes(self) -> int:
+        return int(np.diff(self._cuts)[self._owners != _NOBODY].sum())
 
     def pieces(self) -> Iterator[Piece]:
         """Yield all that any layer holds."""

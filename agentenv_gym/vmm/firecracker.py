@@ -5,7 +5,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -39,6 +39,9 @@ _VSOCK_TIMEOUT_SECONDS = 10.0
 
 
 class Firecracker:
+    # Its devices read memory in the same call that maps it.
+    can_patch = False
+
     def __init__(self, settings: Settings) -> None:
         if problem := cpu.kvm_problem():
             raise SetupError(f"cannot start Firecracker: {problem}. Run: agentenv-gym doctor")
@@ -79,7 +82,7 @@ class Firecracker:
             vmm.request("PUT", "/actions", action_type="InstanceStart")
         return vmm
 
-    def restore(self, folder: Path, shape: Shape, link: Link | None) -> Vmm:
+    def restore(self, folder: Path, shape: Shape, link: Link | None, patch: Iterable[Piece]) -> Vmm:
         vmm = _FirecrackerProcess(folder, shape)
         with vmm.starting():
             vmm.launch(self._program, {name: folder / name for name in (MEMORY, DEVICES)}, link)

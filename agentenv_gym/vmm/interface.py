@@ -4,7 +4,7 @@ import signal
 import socket
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,8 @@ KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet loglevel=1 panic=-1 pci=off cryptomgr.notests"
     # Free memory goes back to the host in blocks of 128 KiB, and not only of 2 MiB.
     " page_reporting.page_reporting_order=5"
+    # Gathering a process's pages into huge ones copies them, and no copy is shared with siblings.
+    " transparent_hugepage=madvise"
 )
 CONTROL_TIMEOUT_SECONDS = 300.0
 
@@ -140,6 +142,9 @@ class Vmm(ABC):
 
 
 class Backend(Protocol):
+    can_patch: bool
+    """Whether `restore` can write pages over those of the memory's file."""
+
     @property
     def kernel_arguments(self) -> str: ...
 
@@ -151,7 +156,7 @@ class Backend(Protocol):
     ) -> Vmm:
         """Start a VM whose memory is all zeros."""
 
-    def restore(self, folder: Path, shape: Shape, link: Link | None) -> Vmm:
+    def restore(self, folder: Path, shape: Shape, link: Link | None, patch: Iterable[Piece]) -> Vmm:
         """Bring a saved VM back, paused."""
 
 

@@ -1,8 +1,8 @@
-"""The pages that a process has changed in its private mapping of a file, read through /proc."""
+"""The pages that a process has changed in its private mapping of a file, reached through /proc."""
 
 import errno
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,11 @@ class PrivateMapping:
         self.private_bytes = sum(end - start for start, end in ranges)
         with (self._proc / "mem").open("rb", buffering=0) as memory:
             yield from sparse.read_ranges(memory.fileno(), ranges, self._address)
+
+    def write(self, pieces: Iterable[Piece]) -> None:
+        with (self._proc / "mem").open("r+b", buffering=0) as memory:
+            for offset, data in pieces:
+                sparse.write_at(memory.fileno(), self._address + offset, data)
 
     def _changed_ranges(self) -> Iterator[tuple[int, int]]:
         first, count = self._address // mmap.PAGESIZE, self._size // mmap.PAGESIZE

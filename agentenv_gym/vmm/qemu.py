@@ -9,7 +9,7 @@ import os
 import re
 import signal
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -45,6 +45,8 @@ _FIXED_OPTIONS = f"""
 
 
 class Qemu:
+    can_patch = True
+
     def __init__(self) -> None:
         self._program = programs.require(PROGRAM, "start a VM")
         self._version = version(self._program)
@@ -74,14 +76,14 @@ class Qemu:
             vmm.resume()
         return vmm
 
-    def restore(self, folder: Path, shape: Shape, link: Link | None) -> Vmm:
+    def restore(self, folder: Path, shape: Shape, link: Link | None, patch: Iterable[Piece]) -> Vmm:
         vmm = _QemuProcess(folder, shape, link)
         sender, receiver = socket.socketpair()
         with sender, receiver, vmm.starting():
             descriptor = receiver.fileno()
             vmm.launch([self._program, "-incoming", "defer", "-serial", "null"], [descriptor])
             receiver.close()
-            vmm.load(sender, descriptor)
+            vmm.load(patch, sender, descriptor)
         return vmm
 
 
@@ -126,7 +128,8 @@ class _QemuProcess(Vmm):
         self._qmp.execute("qmp_capabilities")
         self._memory = PrivateMapping(self.pid, self._folder / MEMORY, self._shape.memory_bytes)
 
-    def load(self, sender: socket.socket, their_descriptor: int) -> None:
+    def load(self, patch: Iterable[Piece], sender: socket.socket, their_descriptor: int) -> None:
+        self._memory.write(patch)
         events = {"capability": "events", "state": True}
         self._qmp.execute("migrate-set-capabilities", capabilities=[events])
         self._qmp.execute("migrate-incoming", uri=f"fd:{their_descriptor}")

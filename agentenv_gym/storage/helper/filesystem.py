@@ -16,6 +16,8 @@ from agentenv_gym.storage.stack import Stack
 
 Alarm = Callable[[str], None]
 
+# A guest touches its memory here and there. The kernel's 128 KiB would cache twice as much of it.
+_READ_AHEAD_BYTES = 32 << 10
 _STALL_SECONDS = 4.0
 _TOUCH_BYTES = 128 << 10
 
@@ -65,7 +67,7 @@ class ShownFile:
 
 
 class FileSystem:
-    """The methods from `init` down are called by libfuse, on several threads."""
+    """The methods from `init_with_config` down are called by libfuse, on several threads."""
 
     use_ns = True
 
@@ -91,7 +93,8 @@ class FileSystem:
                 if not file.alarms:
                     del self._files[file.name]
 
-    def init(self, path: str) -> None:
+    def init_with_config(self, connection: Any, config: Any) -> None:
+        connection.max_readahead = _READ_AHEAD_BYTES
         self._on_mounted()
 
     def getattr(self, path: str, info: Any = None) -> dict[str, int]:

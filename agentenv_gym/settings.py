@@ -50,6 +50,7 @@ class Settings(BaseSettings):
     submit_action: str | None = "submit"
     checkpoint_every: int | None = Field(default=None, ge=1)
     vms_per_actor: int | None = Field(default=None, ge=1)
+    standby: bool = True
     pause_after: float | None = Field(default=2.0, gt=0)
     suspend_after: float | None = Field(default=300.0, gt=0)
     memory_budget_mib: int | None = Field(default=None, ge=MIN_MEMORY_MIB)

@@ -61,7 +61,7 @@ def _page(stats: Stats, cpus: float, budget_mib: int) -> Group:
         latencies.add_row(name, *(f"{figures[x]:g}" if x in figures else "-" for x in columns))
     lines = (
         f"{title}: "
-        + ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in stats[key].items())
-        for title, key in (("VMs", "vms"), ("Cache", "cache"), ("Errors", "errors"))
+        + ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in stats[title.lower()].items())
+        for title in ("VMs", "Standbys", "Cache", "Errors")
     )
     return Group(*lines, f"Memory budget: {budget_mib:,} MiB", "", resources, "", latencies)

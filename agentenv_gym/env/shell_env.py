@@ -8,10 +8,12 @@ from dataclasses import replace
 from typing import Any, Self
 
 import gymnasium as gym
+import numpy as np
 
 from agentenv_gym.env.checkpoints import Checkpoints
 from agentenv_gym.env.episode import Info, Progress, printable
 from agentenv_gym.env.spaces import AnyText
+from agentenv_gym.env.standby import Standby
 from agentenv_gym.errors import (
     GuestError,
     HostError,
@@ -87,6 +89,7 @@ class ShellEnv(gym.Env[str, str]):
         self.observation_space = AnyText(max(lengths))
         self.action_space = AnyText(MAX_SCRIPT_BYTES)
         self._templates = Templates(self._settings)
+        self._standby = Standby(self._templates)
         self._sandbox: Sandbox | None = None
         self._progress: Progress | None = None
         self._last_grade: Grade | None = None
@@ -123,9 +126,10 @@ class ShellEnv(gym.Env[str, str]):
             if isinstance(start, Snapshot):
                 with start._opened() as bundle:
                     return self._resume(bundle)
-            task = start or list(self._tasks.values())[self.np_random.integers(len(self._tasks))]
-            progress = Progress(task.instruction, Info(task.id))
-            return self._begin(self._templates.start(task), progress)
+            task = start or self._drawn_by(self.np_random)
+            sandbox = self._standby.start(task)
+            self._standby.expect(start or self._drawn_by(copy.deepcopy(self.np_random)), sandbox)
+            return self._begin(sandbox, Progress(task.instruction, Info(task.id)))
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         """Run a script, or submit. The episode's last step returns its reward."""
@@ -205,6 +209,7 @@ class ShellEnv(gym.Env[str, str]):
         sandbox, self._sandbox = self._sandbox, None
         if sandbox:
             sandbox.close()
+        self._standby.close()
         self._end_checkpoints(keep_reported=True, wait=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -243,6 +248,9 @@ class ShellEnv(gym.Env[str, str]):
             raise InvalidArgument("give the option 'task' or 'snapshot', not both")
         return Snapshot._find(snapshot, self._settings)
 
+    def _drawn_by(self, generator: np.random.Generator) -> Task:
+        return list(self._tasks.values())[generator.integers(len(self._tasks))]
+
     def _task(self, task: object) -> Task:
         name = task.id if isinstance(task, Task) else task
         if not isinstance(name, str) or name not in self._tasks:
@@ -280,7 +288,7 @@ class ShellEnv(gym.Env[str, str]):
 
     def _begin(self, sandbox: Sandbox, progress: Progress) -> tuple[str, dict[str, Any]]:
         if self._sandbox:
-            self._sandbox.close()
+            self._standby.retire(self._sandbox)
         self._sandbox, self._progress = sandbox, progress
         self._last_grade, self._is_running = None, True
         self._end_checkpoints(keep_reported=False)
@@ -314,6 +322,6 @@ _SHARED_BY_COPIES = ("_settings", "_tasks", "_reward_fn", "_templates")
 OWN_ATTRIBUTES = frozenset(
     {*_SHARED_BY_COPIES, "_sandbox", "_progress", "_last_grade", "_is_running", "_is_closed"}
     | {"_np_random", "_np_random_seed", "action_space", "observation_space"}
-    | {"_checkpoints", "_is_in_slot", "metadata", "render_mode", "spec"}
+    | {"_checkpoints", "_is_in_slot", "_standby", "metadata", "render_mode", "spec"}
 )
 """Any other attribute of an env was put there by a subclass or by `set_attr`."""

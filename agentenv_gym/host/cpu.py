@@ -16,6 +16,12 @@ def model() -> str:
     return f"{info['model name']} (family {info['cpu family']}, model {info['model']})"
 
 
+def has_idle_cpu() -> bool:
+    """Tell whether, at this instant, there are no more runnable threads than CPUs, with ours."""
+    runnable = Path("/proc/loadavg").read_bytes().split()[3].partition(b"/")[0]
+    return int(runnable) <= (os.cpu_count() or 1)
+
+
 def has_virtualization() -> bool:
     return bool({"vmx", "svm"} & set(_cpuinfo()["flags"].split()))
 

@@ -23,6 +23,9 @@ _FRESH_SECONDS = 1.0
 _RETRY_SECONDS = 0.05
 # Room is made for several starts at a time.
 _SLACK = 0.03
+# A paused VM has nothing to do, while a running one may have a job in the background.
+_FIRST_TO_GO = {"standby": 0, "paused": 1}
+_STANDBY_SHARE = 0.5
 # Each start has a deadline, and all share the CPUs and the file helper.
 _GATES = 4 * (os.cpu_count() or 1)
 _GATE_SECONDS = 0.005
@@ -62,6 +65,13 @@ def relieve(settings: Settings) -> None:
             slate.write(time.time(), _make_room(settings, budget_bytes(settings)))
 
 
+def has_room_to_spare(settings: Settings) -> bool:
+    """Tell whether a VM that nobody needs yet may start."""
+    with suppress(OSError), turn_at(settings.cache_dir / _SLATE, wait=False) as slate:
+        return slate.read()[1] + _NEW_VM_BYTES <= _STANDBY_SHARE * budget_bytes(settings)
+    return False
+
+
 def _take_a_gate(settings: Settings, held: ExitStack) -> None:
     for number in itertools.cycle(range(_GATES)):
         with suppress(BlockingIOError):
@@ -82,8 +92,7 @@ def _make_room(settings: Settings, room: int) -> int:
     held = {row: _held_by(row) for row in rows if row.tier != "suspended"}
     used = sum(held.values())
     excess = used - room * (1 - _SLACK) if used > room else 0
-    # A paused VM has nothing to do, while a running one may have a job in the background.
-    for row in sorted(held, key=lambda row: (row.tier != "paused", row.idle_since)):
+    for row in sorted(held, key=lambda row: (_FIRST_TO_GO.get(row.tier, 2), row.idle_since)):
         if excess > 0 and row.idle_since:
             row.ask_to_suspend()
             excess -= held[row]
@@ -91,6 +100,6 @@ def _make_room(settings: Settings, room: int) -> int:
 
 
 def _held_by(row: ledger.Row) -> int:
-    is_new = row.tier != "paused" and time.time() - row.since < _NEW_SECONDS
+    is_new = row.tier in ("starting", "running") and time.time() - row.since < _NEW_SECONDS
     least = _NEW_VM_BYTES if is_new or not row.pid else 0
     return max(least, memory.private_bytes(row.pid))

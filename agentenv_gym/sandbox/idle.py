@@ -13,7 +13,7 @@ import psutil
 
 from agentenv_gym.errors import AgentEnvError, GuestError, InvalidState
 from agentenv_gym.guest import protocol as wire
-from agentenv_gym.host import memory, metrics
+from agentenv_gym.host import cpu, memory, metrics
 from agentenv_gym.sandbox import admission, ledger, usage
 from agentenv_gym.sandbox.residence import Residence
 
@@ -23,6 +23,8 @@ LONGEST_SLEEP_SECONDS = 600.0
 """A process that sleeps for longer is taken to be waiting, and not working."""
 
 _TICK_SECONDS = 0.1
+_CHORE_SECONDS = 0.05
+_AT_REST = ("paused", "standby")
 _REPORT_SECONDS = 1.0
 _BUSY_SHARE, _CPU_GRAIN_SECONDS = 0.05, 0.02
 _MAX_LOOK_SECONDS = 5.0
@@ -50,6 +52,7 @@ class _Caretaker:
         self._lock = threading.Lock()
         self._is_running = False
         self._reported = time.monotonic()
+        self._chore: threading.Thread | None = None
 
     def watch(self, residence: Residence) -> None:
         with self._lock:
@@ -71,14 +74,26 @@ class _Caretaker:
         now = time.monotonic()
         for residence in residents:
             self._consider(residence, now, residence.entry.name in evicted)
+        self._start_a_chore(residents, now)
         if now - self._reported > _REPORT_SECONDS:
             elapsed, self._reported = min(now - self._reported, 5 * _REPORT_SECONDS), now
-            vcpus = sum(each.machine.shape.vcpus for each in residents)
+            vcpus = sum(each.machine.shape.vcpus for each in residents if each.tier != "standby")
             metrics.count(usage.ALLOCATED_CPU, vcpus * elapsed)
             for folder, settings in nodes.items():
                 usage.publish(folder)
                 admission.relieve(settings)
         return bool(residents)
+
+    def _start_a_chore(self, residents: list[Residence], now: float) -> None:
+        if self._chore and self._chore.is_alive():
+            return
+        waiting = (x for x in residents if x.chore and x.is_idle_since(now - _CHORE_SECONDS))
+        first = next(waiting, None)
+        if first and cpu.has_idle_cpu() and admission.has_room_to_spare(first.settings):
+            self._chore = threading.Thread(target=first.chore, name="agentenv-chore", daemon=True)
+            first.chore = None
+            with suppress(RuntimeError):
+                self._chore.start()
 
     def _consider(self, residence: Residence, now: float, is_evicted: bool) -> None:
         spell = self._spells[residence]
@@ -87,7 +102,7 @@ class _Caretaker:
         if spell.since != residence.last_used:
             spell = self._spells[residence] = _new_spell(residence)
         limit = residence.settings.suspend_after or math.inf
-        due = spell.since + limit if residence.tier == "paused" else spell.next_look
+        due = spell.since + limit if residence.tier in _AT_REST else spell.next_look
         if (is_evicted or now >= due) and now >= spell.not_before:
             spell.is_tended = True
             # A guest may be slow to answer, and must not hold up the care of the others.
@@ -131,7 +146,9 @@ def _tend(residence: Residence, spell: _Spell, is_evicted: bool) -> None:
 
 
 def _move_down(residence: Residence, spell: _Spell, is_evicted: bool) -> None:
-    if is_evicted or residence.tier == "paused":
+    if residence.tier == "standby":
+        residence.close()
+    elif is_evicted or residence.tier == "paused":
         residence.suspend()
     elif residence.tier == "running" and _has_settled(residence, spell):
         if residence.settings.pause_after == _patience(residence):

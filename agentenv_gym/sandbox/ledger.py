@@ -18,7 +18,7 @@ from agentenv_gym.storage import scratch
 from agentenv_gym.storage.cache import Cache
 from agentenv_gym.vmm.interface import Shape
 
-Tier = Literal["starting", "running", "paused", "suspended"]
+Tier = Literal["starting", "running", "paused", "suspended", "standby"]
 
 _SANDBOXES, _EVICTIONS = "sandboxes", "evictions"
 # An entry is rewritten in place, which takes no room on a full disk.

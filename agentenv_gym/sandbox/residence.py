@@ -4,7 +4,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -24,11 +24,13 @@ _MAX_BACKLOG_BYTES = 64 << 20
 class Residence:
     """Whoever holds `lock` has the VM. `pause` and `suspend` do not count as using it."""
 
-    def __init__(self, settings: Settings, origin: Origin) -> None:
+    def __init__(self, settings: Settings, origin: Origin, is_standby: bool) -> None:
         self.settings = settings
         self.lock = threading.RLock()
         self.tier: ledger.Tier = "starting"
         self.is_closed = False
+        self.chore: Callable[[], None] | None = None
+        """Work to be done once, when this sandbox is idle and the node has room and a free CPU."""
         self._cache, self._owner = Cache.of(settings), os.getpid()
         self._suspended: tuple[Bundle, weakref.finalize[Any, Any]] | None = None
         self._users = 0
@@ -38,6 +40,9 @@ class Residence:
         with ExitStack() as undo:
             undo.callback(self._leave)
             self._start(origin)
+            if is_standby:
+                self.machine.pause()
+                self._enter("standby")
             undo.pop_all()
         self.last_used = time.monotonic()
         self.entry.mark(is_busy=False)
@@ -73,6 +78,9 @@ class Residence:
                 finally:
                     self.machine.wake()
             yield bundle
+
+    def is_idle_since(self, moment: float) -> bool:
+        return not self._users and self.last_used < moment
 
     def pause(self) -> None:
         self._check_owner()
@@ -112,7 +120,10 @@ class Residence:
 
     def _wake(self) -> None:
         self._check_open()
-        if self.tier == "paused":
+        if self.tier == "standby":
+            self.machine.wake()
+            self._enter("running")
+        elif self.tier == "paused":
             with metrics.timing("wake"):
                 self.machine.wake()
             self._enter("running")

@@ -134,9 +134,9 @@ class Sandbox:
         raise InvalidState("a Sandbox cannot be pickled or copied: use its snapshot() or fork()")
 
     @classmethod
-    def _from(cls, origin: Origin, settings: Settings) -> Self:
+    def _from(cls, origin: Origin, settings: Settings, *, is_standby: bool = False) -> Self:
         self = cls.__new__(cls)
-        self._start(origin, settings)
+        self._start(origin, settings, is_standby)
         return self
 
     @classmethod
@@ -156,8 +156,8 @@ class Sandbox:
         with self._saved() as bundle:
             return self._from(bundle, settings)
 
-    def _start(self, origin: Origin, settings: Settings) -> None:
+    def _start(self, origin: Origin, settings: Settings, is_standby: bool = False) -> None:
         self._settings = settings
-        self._residence = Residence(settings, origin)
+        self._residence = Residence(settings, origin, is_standby)
         self._using, self._saved = self._residence.using, self._residence.saved
         idle.watch(self._residence)

@@ -53,6 +53,11 @@ def summary(tallies: Tallies) -> dict[str, Any]:
     total = Counter(metrics.added(*tallies.values()))
     return {
         "vms": {tier: int(total[tier]) for tier in _TIERS},
+        "standbys": {
+            "ready": int(total["standby"]),
+            "hits": int(total["standby_hits"]),
+            "misses": int(total["standby_misses"]),
+        },
         "cpu": {
             "allocated": int(total["vcpus"]),
             "allocated_seconds": round(total[ALLOCATED_CPU], 2),
@@ -76,9 +81,10 @@ def _of_owner(folder: Path, pid: int, tally: Tally) -> Tallies:
     rows = list(ledger.rows(folder))
     tiers: Counter[str] = Counter("running" if row.tier == "starting" else row.tier for row in rows)
     vmms = [row.pid for row in rows if row.pid]
+    in_use = [row for row in rows if row.tier != "standby"]
     promised = {
-        "vcpus": sum(row.vcpus for row in rows),
-        "memory_mib": sum(row.memory_mib for row in rows),
+        "vcpus": sum(row.vcpus for row in in_use),
+        "memory_mib": sum(row.memory_mib for row in in_use),
         "vmm_bytes": sum(map(memory.proportional_bytes, vmms)),
     }
     return _named(pid, metrics.added(tally, tiers, promised, _accounts(pid, vmms)))

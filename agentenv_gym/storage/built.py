@@ -28,6 +28,10 @@ class Built(Generic[R]):
         self.key = key
         self._settings, self._kind, self._build = settings, kind, build
 
+    def exists(self) -> bool:
+        is_known = (self._settings.store, self.key) in _known
+        return is_known or bool(Repository(self._settings).store.stat(self.key))
+
     def record(self) -> R:
         where = self._settings.store, self.key
         if where not in _known:

@@ -91,6 +91,13 @@ class Templates:
         with _blaming(task):
             return Sandbox._from(self._find(task, False)[0], self.settings)
 
+    def start_standby(self, task: Task) -> Sandbox | None:
+        """Restore a VM that may never be used. Nothing is built for it."""
+        template = self._find(task, False)[0]
+        return (
+            Sandbox._from(template, self.settings, is_standby=True) if template.exists() else None
+        )
+
     def start_grader(self, task: Task) -> Sandbox:
         with _blaming(task):
             return Sandbox._from(self._find(task, True)[0], self.settings.for_grader())

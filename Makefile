@@ -60,7 +60,7 @@ test-tools: install $(MINIO) $(DEBIAN)
 $(TRAINERS)/installed: pyproject.toml tests/integrations/constraints.txt | install
 	$(PYTHON) -m venv $(TRAINERS)
 	$(TRAINERS)/bin/pip install --quiet --constraint tests/integrations/constraints.txt \
-		--editable '.[rllib,trl,sb3,torchrl,notebooks]' hypothesis pytest pytest-timeout
+		--editable '.[rllib,trl,sb3,torchrl,notebooks,bench]' hypothesis pytest pytest-timeout
 	touch $@
 
 $(MINIO): | install

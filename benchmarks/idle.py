@@ -16,19 +16,16 @@ import numpy as np
 import psutil
 
 from agentenv_gym import Sandbox
+from agentenv_gym.bench.capacity import busy_seconds
 from agentenv_gym.host import memory
 from benchmarks.snapshots import MIB, run, timed
 
-ENVS, THINK_SECONDS, RUN_SECONDS = 300, 30, 600
-# dd holds 16 MiB of random data until the last step asks for it.
-HOLD = """
-mkfifo /tmp/go /tmp/first /tmp/last; steps=0
-head -c 16M /dev/urandom | tee >(cksum >/tmp/first) | dd bs=16M iflag=fullblock status=none |
-    { read </tmp/go; cksum >/tmp/last; } &
-read first </tmp/first
-"""
+ENVS, THINK_SECONDS, RUN_SECONDS, SETTLING_ROUNDS = 300, 30, 600, 1
+# dd holds 16 MiB, made from a random line, until the last step reads them.
+DATA = 'yes "$own" | dd bs=16M count=1 iflag=fullblock status=none'
+HOLD = f"own=$(head -c 3K /dev/urandom | base64 -w0); steps=0; exec 7< <({DATA}); read -N1 -u7"
 STEP = "kill -0 $! && echo $((++steps))"
-CHECK = 'echo >/tmp/go; read last </tmp/last; [ "$first" = "$last" ] && echo intact'
+CHECK = f"{DATA} | cmp --ignore-initial=1:0 - /dev/fd/7 && echo intact"
 
 
 def make(count: int, **settings: Any) -> Any:
@@ -78,6 +75,9 @@ def run_crowd(**settings: Any) -> None:
     with make(ENVS, **settings) as envs:
         in_turns(envs, None)
         in_turns(envs, [HOLD] * ENVS)
+        # Until each VM has been suspended once, it holds the code that was translated to fill it.
+        for _ in range(SETTLING_ROUNDS if "memory_budget_mib" in settings else 0):
+            in_turns(envs, ["true"] * ENVS)
         started, busy = time.monotonic(), busy_seconds()
         due = [(started + THINK_SECONDS * slot / ENVS, slot) for slot in range(ENVS)]
         sent, done, latencies, held = {}, [0] * ENVS, [], []
@@ -107,11 +107,6 @@ def run_crowd(**settings: Any) -> None:
         f"the host used {cpus:.2f} CPUs (ratio {ENVS / cpus:.0f}) and {used:.0f} MiB "
         f"(ratio {ENVS * 1024 / used:.1f})\n{stats['vms']} {stats['memory']}"
     )
-
-
-def busy_seconds() -> float:
-    times = psutil.cpu_times()
-    return float(times.user + times.nice + times.system + times.irq + times.softirq)
 
 
 def crowd() -> None:

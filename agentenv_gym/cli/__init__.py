@@ -5,6 +5,7 @@ import sys
 import typer
 
 from agentenv_gym.cli import images, snapshots, tasks
+from agentenv_gym.cli.bench import bench
 from agentenv_gym.cli.cost import cost
 from agentenv_gym.cli.demo import demo
 from agentenv_gym.cli.doctor import doctor
@@ -21,7 +22,7 @@ def main() -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in demo, setup, doctor, shell, top, cost:
+    for command in demo, setup, doctor, shell, top, bench, cost:
         app.command()(command)
     app.add_typer(tasks.app, name="tasks")
     app.add_typer(images.app, name="images")

@@ -18,6 +18,8 @@ PACKAGES = {
     "mount": "mount",
     "newuidmap": "uidmap",
     "nsenter": "util-linux",
+    "podman": "podman",
+    "runc": "runc",
     "qemu-system-x86_64": "qemu-system-x86",
     "setpriv": "util-linux",
     "skopeo": "skopeo",

@@ -86,6 +86,17 @@ def build_guest(cache: Cache) -> list[Path]:
     return [system.folder, image.folder]
 
 
+def default_image_files(cache: Cache) -> Path:
+    """Return a tar archive of a Debian with the default image's packages."""
+
+    def build(folder: Path) -> None:
+        with progress.working("Packing the default image's files") as show:
+            debian.install(_IMAGE_PACKAGES, folder / "image.tar", show)
+
+    entry = cache.entry("default-image-files", [debian.SUITE, _IMAGE_PACKAGES])
+    return cache.build_once(entry, build) / "image.tar"
+
+
 def system_packages(cache: Cache) -> Path:
     """Return a folder that holds the unpacked kernel, busybox and Python."""
 

@@ -54,7 +54,7 @@ class Machine:
         self._release = weakref.finalize(self, _release, self._resources, self._owner)
         self._failure: AgentEnvError | None = None
         self._channel: Channel | None = None
-        self._is_paused = self._is_awake = False
+        self._is_paused = self._is_awake = self._was_uncached = False
         self._is_new = True
         self._asked_at = time.monotonic()
         self._state: State
@@ -96,8 +96,13 @@ class Machine:
         return self._state.views.touched()
 
     def uncache(self) -> None:
-        """Give back the host's page cache that serves this VM alone."""
-        self._state.uncache()
+        """Give back the host's page cache that serves this VM alone, the first time only.
+
+        A start reads much that is never read again. What is read later, each step needs.
+        """
+        if not self._was_uncached:
+            self._was_uncached = True
+            self._state.uncache()
 
     def call(self, request: wire.Message, expected: type[Reply], seconds: float = 0) -> Reply:
         """Send a request that may take `seconds`, waking the VM if need be."""

@@ -161,7 +161,7 @@ class Residence:
 
     def _uncache(self) -> None:
         """This slows the next call, so it is only for those who have put a limit on memory."""
-        if not self.settings.memory_budget_mib:
+        if not self._cache.is_frugal:
             return
         with suppress(OSError):
             if self._suspended:

@@ -25,10 +25,14 @@ HELPERS = "helpers"
 class Cache:
     root: Path
     limit_bytes: int = 1 << 62
+    is_frugal: bool = False
+    """Whether the page cache is to be spared, at some cost in speed."""
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        return cls(settings.cache_dir, settings.cache_limit_mib << 20)
+        return cls(
+            settings.cache_dir, settings.cache_limit_mib << 20, bool(settings.memory_budget_mib)
+        )
 
     @property
     def scratch_root(self) -> Path:

@@ -87,16 +87,18 @@ class Templates:
     def __reduce__(self) -> tuple[type["Templates"], tuple[Settings]]:
         return Templates, (self.settings,)
 
+    def template(self, task: Task) -> Template:
+        return self._find(task, False)[0]
+
     def start(self, task: Task) -> Sandbox:
         with _blaming(task):
-            return Sandbox._from(self._find(task, False)[0], self.settings)
+            return Sandbox._from(self.template(task), self.settings)
 
     def start_standby(self, task: Task) -> Sandbox | None:
         """Restore a VM that may never be used. Nothing is built for it."""
-        template = self._find(task, False)[0]
-        return (
-            Sandbox._from(template, self.settings, is_standby=True) if template.exists() else None
-        )
+        if not self.template(task).exists():
+            return None
+        return Sandbox._from(self.template(task), self.settings, is_standby=True)
 
     def start_grader(self, task: Task) -> Sandbox:
         with _blaming(task):

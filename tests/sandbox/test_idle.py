@@ -122,7 +122,7 @@ def test_under_a_budget_a_vm_at_rest_gives_up_the_page_cache_that_is_its_alone(b
     box.suspend()
     bundle = box._residence._suspended[0]
     assert (cached_mib(bundle.folder / bundle.manifest.memory[-1]) < 1) == bool(budget)
-    assert [paused_holding(box) < 1 for _ in range(2)] == [bool(budget)] * 2
+    assert [paused_holding(box) < 1 for _ in range(2)] == [bool(budget), False]
     assert all(paused_holding(twin) > 20 for twin in list(map(closing, box.fork(2))))
 
 

@@ -15,6 +15,7 @@ The helper speaks unasked only to send {"error"}, when it could not serve one of
 import os
 
 VERSION = 1
+FRUGAL = "--frugal"
 LOCK = "lock"
 MOUNT = "files"
 REPORT = "report.json"

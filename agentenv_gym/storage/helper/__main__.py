@@ -13,7 +13,7 @@ from typing import NoReturn
 from filelock import FileLock, Timeout
 
 from agentenv_gym.host import metrics
-from agentenv_gym.storage.helper import LOCK, MOUNT, REPORT, SOCKET
+from agentenv_gym.storage.helper import FRUGAL, LOCK, MOUNT, REPORT, SOCKET
 from agentenv_gym.storage.helper.filesystem import FileSystem
 from agentenv_gym.storage.helper.session import Session
 
@@ -22,7 +22,7 @@ _THREADS = 256
 _LINGER_SECONDS = 4.0
 
 
-def main(home: Path) -> None:
+def main(home: Path, is_frugal: bool) -> None:
     if os.fork():
         return
     os.environ["FUSE_LIBRARY_NAME"] = "fuse3"
@@ -33,7 +33,7 @@ def main(home: Path) -> None:
     _unmount(home)
     (home / MOUNT).mkdir(exist_ok=True)
     server = threading.Thread(target=lambda: _accept(home, files), daemon=True)
-    files = FileSystem(on_mounted=server.start)
+    files = FileSystem(server.start, is_frugal)
     mount = str(home / MOUNT)
     # Root's VMMs run as other users. They get their own files alone, since `home` is private.
     options = {"allow_other": True} if os.geteuid() == 0 else {}
@@ -88,4 +88,4 @@ def _unmount(home: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), FRUGAL in sys.argv)

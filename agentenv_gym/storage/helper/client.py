@@ -20,7 +20,16 @@ from agentenv_gym.errors import HostError, SetupError
 from agentenv_gym.host import programs, sockets
 from agentenv_gym.storage import sparse
 from agentenv_gym.storage.cache import HELPERS, Cache
-from agentenv_gym.storage.helper import LOCK, MOUNT, SOCKET, UNCACHING, VERSION, WRITES, Ranges
+from agentenv_gym.storage.helper import (
+    FRUGAL,
+    LOCK,
+    MOUNT,
+    SOCKET,
+    UNCACHING,
+    VERSION,
+    WRITES,
+    Ranges,
+)
 from agentenv_gym.storage.registry import LOGIN_VARIABLES
 from agentenv_gym.storage.sparse import Piece
 
@@ -42,7 +51,7 @@ def home_of(cache: Cache) -> Path:
     """Clients share a helper if they see the same mounts and network, and have the same logins."""
     namespaces = [os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("mnt", "net")]
     logins = {k: v for k, v in os.environ.items() if k.startswith(("AWS_", *LOGIN_VARIABLES))}
-    return cache.entry(HELPERS, [VERSION, namespaces, logins])
+    return cache.entry(HELPERS, [VERSION, namespaces, logins, cache.is_frugal])
 
 
 class ServedFiles:
@@ -63,7 +72,7 @@ class ServedFiles:
         with ExitStack() as undo:
             # The helper takes the same lock to exit, so it cannot do so before it has answered.
             with FileLock(home / LOCK, poll_interval=0.002):
-                self._connection = undo.enter_context(_connect(home) or _start(home))
+                self._connection = undo.enter_context(_connect(home) or _start(home, cache))
                 self._replies = undo.enter_context(self._connection.makefile("rb"))
                 self._ask(ask="touched")
             names = self._ask(ask="open", stacks=stacks, hot=hot, **where)["names"]
@@ -128,11 +137,12 @@ def _connect(home: Path) -> socket.socket | None:
     return None
 
 
-def _start(home: Path) -> socket.socket:
+def _start(home: Path, cache: Cache) -> socket.socket:
+    options = [FRUGAL] if cache.is_frugal else []
     with (home / "log").open("w+", errors="replace") as log:
         # It forks, and so is nobody's child: it must outlive this process, and Ray.
         with subprocess.Popen(
-            [sys.executable, "-m", "agentenv_gym.storage.helper", home],
+            [sys.executable, "-m", "agentenv_gym.storage.helper", home, *options],
             cwd=_IMPORT_ROOT,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             stdin=subprocess.DEVNULL,

@@ -16,8 +16,11 @@ from agentenv_gym.storage.stack import Stack
 
 Alarm = Callable[[str], None]
 
-# A guest touches its memory here and there. The kernel's 128 KiB would cache twice as much of it.
-_READ_AHEAD_BYTES = 32 << 10
+# A guest touches its memory here and there, so the kernel's 128 KiB cache five times what it needs.
+_FRUGAL_READ_AHEAD_BYTES = 8 << 10
+# Reads past this many wait in the kernel, unseen and in no order, so one VM's can wait for minutes.
+# The default is 12.
+_MAX_WAITING_READS = 16384
 _STALL_SECONDS = 4.0
 _TOUCH_BYTES = 128 << 10
 
@@ -71,8 +74,8 @@ class FileSystem:
 
     use_ns = True
 
-    def __init__(self, on_mounted: Callable[[], None]) -> None:
-        self._on_mounted = on_mounted
+    def __init__(self, on_mounted: Callable[[], None], is_frugal: bool) -> None:
+        self._on_mounted, self._is_frugal = on_mounted, is_frugal
         self._files: dict[str, ShownFile] = {}
         self._lock = threading.Lock()
 
@@ -94,7 +97,9 @@ class FileSystem:
                     del self._files[file.name]
 
     def init_with_config(self, connection: Any, config: Any) -> None:
-        connection.max_readahead = _READ_AHEAD_BYTES
+        if self._is_frugal:
+            connection.max_readahead = _FRUGAL_READ_AHEAD_BYTES
+        connection.max_background = connection.congestion_threshold = _MAX_WAITING_READS
         self._on_mounted()
 
     def getattr(self, path: str, info: Any = None) -> dict[str, int]:

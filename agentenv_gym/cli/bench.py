@@ -1,0 +1,87 @@
+"""`agentenv-gym bench`."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from agentenv_gym.bench import capacity, latency, plot
+from agentenv_gym.bench.field import FULL, QUICK, Field
+from agentenv_gym.cli.options import AsJson, Config
+from agentenv_gym.cli.tables import print_table
+from agentenv_gym.errors import InvalidArgument, suggest
+from agentenv_gym.host import progress
+
+_PARTS = {
+    "restores": latency.restores,
+    "back-to-back": latency.back_to_back,
+    "steps": latency.steps,
+    "snapshots": latency.snapshots,
+    "heavy-work": latency.heavy_work,
+    "clones": capacity.clones,
+    "throughput": capacity.throughput,
+}
+
+
+def bench(
+    parts: Annotated[
+        list[str] | None, typer.Argument(help=f"Any of {', '.join(_PARTS)}. The default is all.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Few VMs, and few samples.")] = False,
+    peers: Annotated[bool, typer.Option(help="Compare with podman and SWE-ReX.")] = True,
+    podman_files: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="A tar archive of podman's root files."),
+    ] = None,
+    picture: Annotated[Path | None, typer.Option("--plot", help="Draw to this file too.")] = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Measure this host, beside the bare VMM, podman and SWE-ReX. Leave it idle meanwhile."""
+    for name in set(parts or ()) - _PARTS.keys():
+        raise InvalidArgument(f"unknown part {name!r}.{suggest(name, _PARTS)}")
+    if picture:
+        plot.check(picture)
+    with ExitStack() as resources:
+        field = Field(QUICK if quick else FULL, config, resources)
+        if peers:
+            field.invite_peers(podman_files)
+        for name in parts or _PARTS:
+            with progress.working(f"Measuring {name}"):
+                _PARTS[name](field)
+    report = {
+        "host": field.host(),
+        "absent": field.absent,
+        "figures": field.figures.summary(),
+        "targets": field.figures.verdicts(),
+    }
+    if as_json:
+        print(json.dumps(report, indent=2, ensure_ascii=False))
+    else:
+        _print_tables(report)
+    if picture:
+        plot.draw(report, picture)
+
+
+def _print_tables(report: dict[str, Any]) -> None:
+    print_table([{"host": name, "": value} for name, value in report["host"].items()])
+    for name, reason in report["absent"].items():
+        print(f"{name} was left out: {reason}")
+    subjects = dict.fromkeys(name for each in report["figures"].values() for name in each)
+    print()
+    print_table(
+        [
+            {"p50, and p99 of a time": measure}
+            | {name: _cell(measure, each[name]) if name in each else "" for name in subjects}
+            for measure, each in report["figures"].items()
+        ]
+    )
+    print()
+    print_table(report["targets"], "No target has both of its sides in this run.")
+
+
+def _cell(measure: str, figures: dict[str, float]) -> str:
+    shown = ("p50", "p99") if measure.endswith("(ms)") else ("p50",)
+    return " / ".join(f"{figures[x]:,.{0 if figures[x] >= 100 else 1}f}" for x in shown)

@@ -94,6 +94,13 @@ def printed_by(code, *arguments, **variables):
     return text.strip()
 
 
+def command(*arguments, typed="", **variables):
+    """Run `agentenv-gym` from a folder that is not the project's."""
+    program = Path(sys.executable).with_name("agentenv-gym")
+    options = {"env": os.environ | variables, "cwd": "/", "capture_output": True, "text": True}
+    return subprocess.run([program, *arguments], input=typed, **options)
+
+
 def examples(pages):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")

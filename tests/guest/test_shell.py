@@ -181,6 +181,15 @@ def test_background_output_comes_first_in_the_next_step(box):
     assert box.shell("echo now").output == "late\nnow\n"
 
 
+def test_output_stays_in_step_while_an_earlier_job_holds_its_pipe_and_after(box):
+    box.shell("mkfifo /tmp/go /tmp/done; { read </tmp/go; echo late; echo >/tmp/done; } &")
+    assert [box.shell(f"echo {n}").output for n in range(3)] == ["0\n", "1\n", "2\n"]
+    box.run("echo >/tmp/go; read </tmp/done")
+    assert box.shell("wait; echo now").output == "late\nnow\n"
+    assert box.shell("head -c 200000 /dev/zero | tr '\\0' x").output.endswith("xxx")
+    assert box.shell("echo short").output == "short\n"
+
+
 def test_a_background_job_never_blocks_on_its_output(box):
     box.shell("mkfifo /tmp/done; { head -c 3000000 /dev/zero; echo >/tmp/done; } &")
     assert box.run("read </tmp/done").exit_code == 0

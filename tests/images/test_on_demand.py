@@ -120,6 +120,22 @@ def test_a_store_that_stalls_is_retried_and_is_then_our_fault(proxy, s3, roomy, 
     env.close()
 
 
+def test_reads_that_wait_for_a_store_hold_up_no_other(proxy, s3, roomy):
+    image, _ = image_of(roomy / "image", files=1, mib=48)
+    Sandbox(image, store=s3).close()
+    with Sandbox(image, store=s3, cache_dir=roomy / "empty") as box:
+        shown = box._residence.machine._state.views
+        with shown.paths["image"].open("rb", buffering=0) as file:
+            known = file.read(4096)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            proxy.flowing.clear()
+            # The kernel lets 12 such reads through by default, and holds back all later ones.
+            for mib in range(8, 40, 2):
+                os.posix_fadvise(file.fileno(), mib * MIB, 4096, os.POSIX_FADV_WILLNEED)
+            assert os.pread(file.fileno(), 4096, 0) == known and not shown.fault()
+            proxy.flowing.set()
+
+
 def test_a_running_vm_keeps_its_layers_when_its_image_is_removed(s3, roomy):
     image, sums = image_of(roomy / "image", files=2, mib=4)
     Sandbox(image, store=s3).close()

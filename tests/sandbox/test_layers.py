@@ -2,6 +2,7 @@ import pytest
 
 from agentenv_gym import HostError, Sandbox
 from agentenv_gym.storage.stack import MAX_DEPTH
+from agentenv_gym.vmm import open_backend
 from tests.support import flip_a_bit, layers, output
 
 pytestmark = pytest.mark.conformance
@@ -24,6 +25,21 @@ def test_a_snapshot_stores_what_changed_and_not_what_was_read(box):
     assert box._residence.machine.vmm.backlog_bytes < 40 << 20
     with Sandbox.restore(read) as restored:
         assert output(restored, "cksum /dev/shm/data") == checksum
+
+
+@pytest.mark.parametrize("mib", [1, 20])
+def test_a_small_change_shares_its_parents_memory_file_and_keeps_the_line_right(box, mib, closing):
+    def mapped(sandbox):
+        return (sandbox._residence.machine._folder / "memory").resolve()
+
+    checksum = output(box, f"head -c {mib}M /dev/urandom | tee /dev/shm/data | cksum")
+    child = closing(box.fork(1)[0])
+    can_patch = open_backend(box._settings).can_patch
+    assert (mapped(child) == mapped(box)) == (can_patch and mib == 1)
+    output(child, "value=kept")
+    child.suspend()
+    grandchild = closing(child.fork(1)[0])
+    assert output(grandchild, "echo $value; cksum </dev/shm/data") == f"kept\n{checksum}"
 
 
 def test_a_long_chain_is_compacted_and_keeps_every_generation(box, closing):

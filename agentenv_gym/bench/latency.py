@@ -85,15 +85,10 @@ def _time_start(
 
 def _time_wakes(field: Field, subject: Ours) -> None:
     box = subject.env.sandbox
-
-    def wake() -> None:
-        with box._using():
-            pass
-
     for tier, rest in ("pause", box.pause), ("suspend", box.suspend):
         rest()
         time.sleep(_REST_SECONDS)
-        _time_start(field, f"wake from a {tier}", OURS, subject, wake)
+        _time_start(field, f"wake from a {tier}", OURS, subject, box._residence.rouse)
 
 
 def _time_fork(field: Field, parent: Ours, count: int) -> None:

@@ -288,7 +288,7 @@ class ShellEnv(gym.Env[str, str]):
 
     def _begin(self, sandbox: Sandbox, progress: Progress) -> tuple[str, dict[str, Any]]:
         if self._sandbox:
-            self._standby.retire(self._sandbox)
+            self._standby.change_over(self._sandbox, sandbox)
         self._sandbox, self._progress = sandbox, progress
         self._last_grade, self._is_running = None, True
         self._end_checkpoints(keep_reported=False)

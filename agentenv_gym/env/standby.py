@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 from agentenv_gym.errors import AgentEnvError
@@ -47,12 +47,12 @@ class Standby:
             restore = partial(self._templates.start_standby, task)
             current._residence.chore = partial(_fulfil, self._spare, restore)
 
-    def retire(self, sandbox: Sandbox) -> None:
-        """Close a sandbox at once, and leave the wait for its VM's end to another thread."""
-        sandbox._residence.is_closed = True
-        self._endings = [*filter(threading.Thread.is_alive, self._endings)]
-        self._endings.append(threading.Thread(target=sandbox.close, name="agentenv-retire"))
-        self._endings[-1].start()
+    def change_over(self, old: Sandbox, new: Sandbox) -> None:
+        """Close `old` at once. Another thread wakes `new`, and waits for the old VM's end."""
+        old._residence.is_closed = True
+        thread = threading.Thread(target=_change_over, args=(old, new), name="agentenv-reset")
+        self._endings = [*filter(threading.Thread.is_alive, self._endings), thread]
+        thread.start()
 
     def close(self) -> None:
         if self._spare and not self._spare.cancel():
@@ -62,11 +62,11 @@ class Standby:
             ending.join()
 
     def _take(self) -> Sandbox | None:
-        if self._spare and not self._spare.cancel() and (sandbox := self._spare.result()):
-            with suppress(AgentEnvError), sandbox._using():
-                self._spare = None
-                return sandbox
-        return None
+        sandbox = self._spare.result() if self._spare and not self._spare.cancel() else None
+        if not (sandbox and sandbox._residence.claim()):
+            return None
+        self._spare = None
+        return sandbox
 
     def _drop(self) -> None:
         spare, self._spare = self._spare, None
@@ -83,6 +83,12 @@ def _fulfil(spare: Future[Sandbox | None], restore: Callable[[], Sandbox | None]
                 sandbox = restore()
         finally:
             spare.set_result(sandbox)
+
+
+def _change_over(old: Sandbox, new: Sandbox) -> None:
+    # The first step will meet the same error, and report it.
+    with closing(old), suppress(AgentEnvError):
+        new._residence.rouse()
 
 
 def _close(spare: Future[Sandbox | None]) -> None:

@@ -92,6 +92,11 @@ class Machine:
     def shape(self) -> Shape:
         return self._state.manifest.shape
 
+    def seems_well(self) -> bool:
+        """Tell what can be told without waking the guest."""
+        network_fault = self._link and self._link.fault()
+        return not (self.vmm.has_exited() or self._state.views.fault() or network_fault)
+
     def touched(self) -> dict[str, Ranges]:
         return self._state.views.touched()
 

@@ -82,6 +82,20 @@ class Residence:
     def is_idle_since(self, moment: float) -> bool:
         return not self._users and self.last_used < moment
 
+    def claim(self) -> bool:
+        """Make a standby an ordinary paused sandbox, if it is still well."""
+        with self.lock:
+            if self.is_closed or not self.machine.seems_well():
+                return False
+            self.last_used = time.monotonic()
+            self.entry.mark(is_busy=False)
+            self._enter("paused")
+            return True
+
+    def rouse(self) -> None:
+        with self.using():
+            pass
+
     def pause(self) -> None:
         self._check_owner()
         with self.lock:
@@ -120,10 +134,7 @@ class Residence:
 
     def _wake(self) -> None:
         self._check_open()
-        if self.tier == "standby":
-            self.machine.wake()
-            self._enter("running")
-        elif self.tier == "paused":
+        if self.tier == "paused":
             with metrics.timing("wake"):
                 self.machine.wake()
             self._enter("running")

@@ -48,6 +48,14 @@ def test_a_reset_takes_the_vm_that_was_restored_while_the_model_thought(make):
     assert env.step("head -c 16 /dev/urandom | od -An")[0] != random
 
 
+def test_a_standby_runs_once_it_is_taken_without_waiting_for_a_step(make):
+    env = make(pause_after=None)
+    env.reset(options=ALPHA)
+    ready = standby_of(env)
+    env.reset(options=ALPHA)
+    assert eventually(lambda: ready._residence.tier == "running", 60)
+
+
 def test_standbys_follow_the_seed_and_do_not_change_it(make):
     env, plain = make().unwrapped, make(standby=False).unwrapped
     for task in "alpha", "beta", "gamma":
@@ -72,7 +80,8 @@ def test_after_a_wrong_guess_there_is_no_standby_until_a_right_one(make):
 def test_a_standby_that_was_killed_costs_no_episode(make):
     env = make()
     env.reset(options=ALPHA)
-    os.kill(vmm_pid(standby_of(env)), signal.SIGKILL)
+    os.kill(pid := vmm_pid(standby_of(env)), signal.SIGKILL)
+    assert eventually(lambda: not is_running(pid))
     env.reset(options=ALPHA)
     assert env.step("echo on")[0] == "on\n"
 
@@ -103,7 +112,7 @@ def test_a_standby_is_the_first_to_go_when_memory_is_short(new_cache, make, clos
     pid = vmm_pid(standby_of(env))
     crowd = [closing(Sandbox(**limits)) for _ in range(3)]
     for box in crowd:
-        output(box, "head -c 160M /dev/zero >/dev/shm/data")
+        output(box, "exec 7< <(dd if=/dev/zero bs=160M count=1); head -c 1 <&7")
     assert eventually(lambda: not is_running(pid), 60)
     env.reset(options=ALPHA)
     assert has_none_after_thinking(env)

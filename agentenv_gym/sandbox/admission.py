@@ -87,12 +87,19 @@ def _wait(seconds: float) -> None:
 
 
 def _make_room(settings: Settings, room: int) -> int:
-    """Return what the VMs hold. If that is too much, ask for the longest idle to be suspended."""
+    """Return what the VMs hold. If that is too much, ask for idle ones to be suspended."""
     rows = (row for owner in ledger.owners(Cache.of(settings)) for row in ledger.rows(owner))
     held = {row: _held_by(row) for row in rows if row.tier != "suspended"}
     used = sum(held.values())
     excess = used - room * (1 - _SLACK) if used > room else 0
-    for row in sorted(held, key=lambda row: (_FIRST_TO_GO.get(row.tier, 2), row.idle_since)):
+    now = time.time()
+
+    def rank(row: ledger.Row) -> tuple[int, float]:
+        # By time alone, envs that step in turn would each lose their VM just before they need it.
+        # A VM comes back smaller than it left, so this way the large ones go once, and all fit.
+        return _FIRST_TO_GO.get(row.tier, 2), (row.idle_since - now) * held[row]
+
+    for row in sorted(held, key=rank):
         if excess > 0 and row.idle_since:
             row.ask_to_suspend()
             excess -= held[row]

@@ -19,6 +19,8 @@ from agentenv_gym.storage.helper.session import Session
 
 # Reads that wait for a store must not hold up those of other VMs.
 _THREADS = 256
+# All VMs wait for whichever thread holds the interpreter's lock, so it must not wait for them.
+_NICENESS = -10
 _LINGER_SECONDS = 4.0
 
 
@@ -30,6 +32,8 @@ def main(home: Path, is_frugal: bool) -> None:
 
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with suppress(PermissionError):
+        os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
     _unmount(home)
     (home / MOUNT).mkdir(exist_ok=True)
     server = threading.Thread(target=lambda: _accept(home, files), daemon=True)

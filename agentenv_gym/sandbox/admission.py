@@ -107,6 +107,6 @@ def _make_room(settings: Settings, room: int) -> int:
 
 
 def _held_by(row: ledger.Row) -> int:
-    is_new = row.tier in ("starting", "running") and time.time() - row.since < _NEW_SECONDS
+    is_new = row.tier in ("starting", "running") and time.time() - row.admitted_at < _NEW_SECONDS
     least = _NEW_VM_BYTES if is_new or not row.pid else 0
     return max(least, memory.private_bytes(row.pid))

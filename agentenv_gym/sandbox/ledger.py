@@ -33,7 +33,7 @@ class Row:
     pid: int
     vcpus: int
     memory_mib: int
-    since: float
+    admitted_at: float
 
     def ask_to_suspend(self) -> None:
         with suppress(OSError):
@@ -49,10 +49,13 @@ class Entry:
             (self.folder / name).mkdir(exist_ok=True)
         self.name = secrets.token_hex(6)
         self._path, self._owner = f"{self.folder}/{_SANDBOXES}/{self.name}", os.getpid()
+        self._admitted_at = 0.0
         Path(self._path).touch()
 
     def write(self, tier: Tier, shape: Shape, pid: int = 0) -> None:
-        text = json.dumps([tier, pid, shape.vcpus, shape.memory_mib, time.time()])
+        if tier == "starting":
+            self._admitted_at = time.time()
+        text = json.dumps([tier, pid, shape.vcpus, shape.memory_mib, self._admitted_at])
         with suppress(OSError), open(self._path, "r+b", buffering=0) as file:
             before = os.fstat(file.fileno())
             file.write(text.encode().ljust(_ENTRY_BYTES))

@@ -19,7 +19,6 @@ from agentenv_gym.storage.helper.session import Session
 
 # Reads that wait for a store must not hold up those of other VMs.
 _THREADS = 256
-# All VMs wait for whichever thread holds the interpreter's lock, so it must not wait for them.
 _NICENESS = -10
 _LINGER_SECONDS = 4.0
 
@@ -32,8 +31,7 @@ def main(home: Path, is_frugal: bool) -> None:
 
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with suppress(PermissionError):
-        os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
+    _take_precedence()
     _unmount(home)
     (home / MOUNT).mkdir(exist_ok=True)
     server = threading.Thread(target=lambda: _accept(home, files), daemon=True)
@@ -50,6 +48,16 @@ def main(home: Path, is_frugal: bool) -> None:
         max_threads=_THREADS,
         **options,
     )
+
+
+def _take_precedence() -> None:
+    """All VMs wait for the thread that holds the interpreter's lock, so it must not wait for them.
+
+    This takes root. Where the kernel shares the CPU out by session, the session's value counts.
+    """
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
+        Path("/proc/self/autogroup").write_text(str(_NICENESS))
 
 
 def _accept(home: Path, files: FileSystem) -> NoReturn:

@@ -99,6 +99,7 @@ def run_crowd(**settings: Any) -> None:
                 held.append(host_bytes())
         cpus = (busy_seconds() - busy) / (time.monotonic() - started)
         stats = envs.stats()
+        print("Checking the data...", flush=True)
         intact = in_turns(envs, [CHECK] * ENVS).count("intact\n")
     used = (statistics.fmean(held) - min(empty, host_bytes())) / MIB
     print(
@@ -110,7 +111,7 @@ def run_crowd(**settings: Any) -> None:
 
 
 def crowd() -> None:
-    run_crowd(memory_budget_mib=12288)
+    run_crowd(memory_budget_mib=11776)
 
 
 def crowd_awake() -> None:

@@ -80,8 +80,9 @@ def test_after_a_wrong_guess_there_is_no_standby_until_a_right_one(make):
 def test_a_standby_that_was_killed_costs_no_episode(make):
     env = make()
     env.reset(options=ALPHA)
-    os.kill(pid := vmm_pid(standby_of(env)), signal.SIGKILL)
-    assert eventually(lambda: not is_running(pid))
+    vmm = standby_of(env)._residence.machine.vmm
+    os.kill(vmm.pid, signal.SIGKILL)
+    assert eventually(vmm.has_exited)
     env.reset(options=ALPHA)
     assert env.step("echo on")[0] == "on\n"
 

@@ -193,6 +193,30 @@ def test_vms_that_all_wake_at_once_take_turns(monkeypatch, closing):
     assert 2 <= max(counts) <= 4
 
 
+def test_the_budget_takes_the_longest_idle_vm_unless_another_is_far_larger(new_cache, closing):
+    def asked_to_go():
+        settings = boxes[0]._settings
+        held = sum(memory.private_bytes(vmm_pid(box)) for box in boxes)
+        assert admission._make_room(settings, held - MIB) == pytest.approx(held, abs=8 * MIB)
+        return [rows.pop() for _ in range(len(rows))]
+
+    boxes = [closing(Sandbox(cache_dir=new_cache, pause_after=None)) for _ in range(2)]
+    rows = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ledger.Row, "ask_to_suspend", lambda row: rows.append(row.pid))
+        output(boxes[0], "true")
+        time.sleep(admission._NEW_SECONDS)
+        # A VM that wakes from a pause is not new, and counts for no more than it holds.
+        boxes[1].pause()
+        output(boxes[1], "true")
+        assert asked_to_go() == [vmm_pid(boxes[0])]
+        output(boxes[1], "exec 7< <(dd if=/dev/zero bs=200M count=1); head -c 1 <&7")
+        for box in boxes:
+            output(box, "true")
+        time.sleep(3)
+        assert asked_to_go() == [vmm_pid(boxes[1])]
+
+
 CROWD = """
     import sys
     from agentenv_gym import Sandbox

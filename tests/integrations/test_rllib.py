@@ -57,7 +57,8 @@ def test_runners_that_hold_every_cpu_train_and_leave_no_vm(mode, manner):
             assert list(map(float, line_from(trainer, "trained"))) == [2, 0]
             family = psutil.Process(trainer.pid).children(recursive=True)
             vmms = [each.pid for each in family if each.name().startswith(("qemu", "firecr"))]
-            assert len(vmms) == 2
+            # Each env may have a standby too.
+            assert 2 <= len(vmms) <= 4
             if manner == "kill":
                 trainer.kill()
             else:

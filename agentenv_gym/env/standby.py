@@ -49,7 +49,7 @@ class Standby:
 
     def change_over(self, old: Sandbox, new: Sandbox) -> None:
         """Close `old` at once. Another thread wakes `new`, and waits for the old VM's end."""
-        old._residence.is_closed = True
+        old._residence.retire()
         thread = threading.Thread(target=_change_over, args=(old, new), name="agentenv-reset")
         self._endings = [*filter(threading.Thread.is_alive, self._endings), thread]
         thread.start()

@@ -77,7 +77,7 @@ class _Caretaker:
         self._start_a_chore(residents, now)
         if now - self._reported > _REPORT_SECONDS:
             elapsed, self._reported = min(now - self._reported, 5 * _REPORT_SECONDS), now
-            vcpus = sum(each.machine.shape.vcpus for each in residents if each.tier != "standby")
+            vcpus = sum(each.machine.shape.vcpus for each in residents if not each.entry.is_spare)
             metrics.count(usage.ALLOCATED_CPU, vcpus * elapsed)
             for folder, settings in nodes.items():
                 usage.publish(folder)

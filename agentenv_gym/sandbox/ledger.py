@@ -20,7 +20,8 @@ from agentenv_gym.vmm.interface import Shape
 
 Tier = Literal["starting", "running", "paused", "suspended", "standby"]
 
-_SANDBOXES, _EVICTIONS = "sandboxes", "evictions"
+# Releases may share a cache, so a change to the fields of a row needs a new name here.
+_SANDBOXES, _EVICTIONS = "sandboxes-2", "evictions"
 # An entry is rewritten in place, which takes no room on a full disk.
 _ENTRY_BYTES = 160
 
@@ -34,6 +35,8 @@ class Row:
     vcpus: int
     memory_mib: int
     admitted_at: float
+    is_spare: bool
+    """Whether it serves nobody: a standby, or a VM that a reset has replaced."""
 
     def ask_to_suspend(self) -> None:
         with suppress(OSError):
@@ -43,8 +46,8 @@ class Row:
 class Entry:
     """One sandbox's own row. The ledger is advice, so failing to write it stops nothing."""
 
-    def __init__(self, cache: Cache) -> None:
-        self.folder = scratch.own_folder(cache.scratch_root)
+    def __init__(self, cache: Cache, is_spare: bool) -> None:
+        self.folder, self.is_spare = scratch.own_folder(cache.scratch_root), is_spare
         for name in _SANDBOXES, _EVICTIONS:
             (self.folder / name).mkdir(exist_ok=True)
         self.name = secrets.token_hex(6)
@@ -55,10 +58,10 @@ class Entry:
     def write(self, tier: Tier, shape: Shape, pid: int = 0) -> None:
         if tier == "starting":
             self._admitted_at = time.time()
-        text = json.dumps([tier, pid, shape.vcpus, shape.memory_mib, self._admitted_at])
+        row = tier, pid, shape.vcpus, shape.memory_mib, self._admitted_at, self.is_spare
         with suppress(OSError), open(self._path, "r+b", buffering=0) as file:
             before = os.fstat(file.fileno())
-            file.write(text.encode().ljust(_ENTRY_BYTES))
+            file.write(json.dumps(row).encode().ljust(_ENTRY_BYTES))
             os.utime(file.fileno(), (0, before.st_mtime if before.st_size else 0))
 
     def mark(self, *, is_busy: bool) -> None:

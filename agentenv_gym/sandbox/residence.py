@@ -35,7 +35,7 @@ class Residence:
         self._suspended: tuple[Bundle, weakref.finalize[Any, Any]] | None = None
         self._users = 0
         with host_errors("start a VM"):
-            self.entry = ledger.Entry(self._cache)
+            self.entry = ledger.Entry(self._cache, is_standby)
         self._leave = weakref.finalize(self, self.entry.remove)
         with ExitStack() as undo:
             undo.callback(self._leave)
@@ -87,10 +87,15 @@ class Residence:
         with self.lock:
             if self.is_closed or not self.machine.seems_well():
                 return False
-            self.last_used = time.monotonic()
+            self.last_used, self.entry.is_spare = time.monotonic(), False
             self.entry.mark(is_busy=False)
             self._enter("paused")
             return True
+
+    def retire(self) -> None:
+        """Refuse all further use. This is quick, and leaves the VM's end to `close`."""
+        self.is_closed = self.entry.is_spare = True
+        self._enter(self.tier)
 
     def rouse(self) -> None:
         with self.using():

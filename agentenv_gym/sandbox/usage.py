@@ -79,9 +79,10 @@ def summary(tallies: Tallies) -> dict[str, Any]:
 
 def _of_owner(folder: Path, pid: int, tally: Tally) -> Tallies:
     rows = list(ledger.rows(folder))
-    tiers: Counter[str] = Counter("running" if row.tier == "starting" else row.tier for row in rows)
     vmms = [row.pid for row in rows if row.pid]
-    in_use = [row for row in rows if row.tier != "standby"]
+    in_use = [row for row in rows if not row.is_spare]
+    tiers = Counter[str]("running" if row.tier == "starting" else row.tier for row in in_use)
+    tiers["standby"] = sum(row.tier == "standby" for row in rows)
     promised = {
         "vcpus": sum(row.vcpus for row in in_use),
         "memory_mib": sum(row.memory_mib for row in in_use),

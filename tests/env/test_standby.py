@@ -48,6 +48,15 @@ def test_a_reset_takes_the_vm_that_was_restored_while_the_model_thought(make):
     assert env.step("head -c 16 /dev/urandom | od -An")[0] != random
 
 
+def test_stats_count_neither_a_standby_that_starts_nor_a_vm_that_ends(make):
+    env = make().unwrapped
+    for _ in range(2):
+        env.reset(options=ALPHA)
+        while not env._standby._spare.done():
+            stats = env.stats()
+            assert (sum(stats["vms"].values()), stats["cpu"]["allocated"]) == (1, 1)
+
+
 def test_a_standby_runs_once_it_is_taken_without_waiting_for_a_step(make):
     env = make(pause_after=None)
     env.reset(options=ALPHA)

@@ -18,7 +18,7 @@ from agentenv_gym import (
     Result,
     Sandbox,
 )
-from tests.support import is_running, output, vmm_pid
+from tests.support import eventually, is_running, output, vmm_pid
 
 pytestmark = pytest.mark.conformance
 
@@ -128,7 +128,8 @@ def test_closing_releases_process_files_and_descriptors(box):
     gc.collect()
     assert not any(map(is_running, pids))
     assert set(own.iterdir()) <= before
-    assert psutil.Process().num_fds() <= descriptors
+    # The caretaker opens files for a moment.
+    assert eventually(lambda: psutil.Process().num_fds() <= descriptors)
 
 
 def test_a_sandbox_outlives_the_thread_that_made_it(closing):

@@ -5,26 +5,27 @@ PYTEST := scripts/offline $(BIN)/python -m pytest
 TRAINERS := .venv/trainers
 MINIO := .venv/minio/bin/minio
 DEBIAN := .venv/debian.tar
-OWN_PARTS := tasks vector images sandbox guest
-PARTS := part-integrations $(addprefix part-,$(OWN_PARTS)) part-rest
+OWN_PARTS := tasks sandbox vector images guest
+PARTS := $(if $(SLOW),part-integrations) part-rest $(addprefix part-,$(OWN_PARTS))
+SELECTION := $(if $(SLOW),,-m 'not slow')
 
 .PHONY: demo test test-firecracker lint lock install test-tools
 
 demo: install
 	$(BIN)/agentenv-gym demo
 
-test: lint test-tools $(TRAINERS)/installed
+test: lint test-tools
 	AGENTENV_BACKEND=$(BACKEND) $(BIN)/agentenv-gym setup
 	@AGENTENV_BACKEND=$(BACKEND) $(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(PARTS)
 
 # Most tests keep one core busy, so two parts run side by side, each in its own namespaces.
 part-%:
-	$(PYTEST) tests/$*
+	$(PYTEST) $(SELECTION) tests/$*
 
 part-rest:
-	$(PYTEST) $(addprefix --ignore=tests/,$(OWN_PARTS))
+	$(PYTEST) $(SELECTION) $(addprefix --ignore=tests/,$(OWN_PARTS))
 
-part-integrations:
+part-integrations: test-tools $(TRAINERS)/installed
 	scripts/offline $(TRAINERS)/bin/python -m pytest -m gymnasium
 	scripts/offline $(TRAINERS)/bin/python -m pytest tests/integrations
 

@@ -19,4 +19,4 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       # Only root can use Firecracker's jailer, and build images inside the tests' namespaces.
-      - run: sudo make test BACKEND=${{ matrix.backend }}
+      - run: sudo make test SLOW=1 BACKEND=${{ matrix.backend }}

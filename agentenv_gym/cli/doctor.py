@@ -27,6 +27,16 @@ from agentenv_gym.vmm import backend_name, firecracker_release, qemu
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 _NO_VM = "No VM can start."
 _NO_GUEST = "The guest cannot be built."
+_REQUIRED = (
+    "mke2fs",
+    "mksquashfs",
+    "mmdebstrap",
+    "mount",
+    "newuidmap",
+    "nsenter",
+    "setpriv",
+    "unshare",
+)
 _OPTIONAL = {
     "skopeo": "Only the default image can be used.",
     "buildah": "Dockerfiles cannot be built.",
@@ -123,8 +133,7 @@ def _fuse() -> Finding:
 
 
 def _build_tools() -> Iterator[Finding]:
-    names = [name for name in programs.PACKAGES if name not in (qemu.PROGRAM, *_OPTIONAL)]
-    needed = [name for name in names if os.geteuid() or name != "newuidmap"]
+    needed = [name for name in _REQUIRED if os.geteuid() or name != "newuidmap"]
     missing = {name: programs.PACKAGES[name] for name in needed if not programs.locate(name)}
     if not debian.KEYRING.exists():
         missing["Debian's signing keys"] = "debian-archive-keyring"

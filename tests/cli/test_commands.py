@@ -8,6 +8,7 @@ from tests import oci
 from tests.support import command, eventually, needs_root, write_task
 
 
+@pytest.mark.slow
 def test_demo_shows_branches_with_different_rewards(offline):
     report = json.loads(command("demo", "--json").stdout)
     assert [row["reward"] for row in report["episodes"]] == [1.0] * 4
@@ -52,6 +53,7 @@ def test_an_error_is_one_line_without_a_traceback():
     assert result.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_snapshots_are_listed_removed_and_collected(roomy, monkeypatch):
     monkeypatch.setenv("AGENTENV_STORE", str(roomy))
     with Sandbox() as box:

@@ -59,6 +59,7 @@ def test_a_vm_fetches_what_it_reads_and_a_second_one_nothing(proxy, s3, roomy, c
         box.close()
 
 
+@pytest.mark.slow
 def test_images_of_ten_times_the_limit_are_used_in_turn(s3, roomy):
     limit, cache, used = 64, roomy / "small", []
     Sandbox(store=s3).close()
@@ -77,6 +78,7 @@ def test_images_of_ten_times_the_limit_are_used_in_turn(s3, roomy):
     only_copy.delete()
 
 
+@pytest.mark.slow
 def test_damage_in_the_cache_is_mended_and_in_the_store_is_an_error(s3, roomy):
     image, sums = image_of(roomy / "image", files=2, mib=4)
     Sandbox(image, store=s3).close()
@@ -97,6 +99,7 @@ def test_damage_in_the_cache_is_mended_and_in_the_store_is_an_error(s3, roomy):
         box.shell("md5sum /data/1")
 
 
+@pytest.mark.slow
 def test_a_store_that_stalls_is_retried_and_is_then_our_fault(proxy, s3, roomy, make):
     image, sums = image_of(roomy / "image", files=4, mib=8)
     task = write_task(roomy / "task", f'{SEPARATE}[environment]\ndocker_image = "{image}"')
@@ -136,6 +139,7 @@ def test_reads_that_wait_for_a_store_hold_up_no_other(proxy, s3, roomy):
             proxy.flowing.set()
 
 
+@pytest.mark.slow
 def test_a_running_vm_keeps_its_layers_when_its_image_is_removed(s3, roomy):
     image, sums = image_of(roomy / "image", files=2, mib=4)
     Sandbox(image, store=s3).close()

@@ -1,4 +1,4 @@
-"""These tests need the RL libraries: `make test` runs them in .venv/trainers."""
+"""These tests need the RL libraries: `make test SLOW=1` runs them in .venv/trainers."""
 
 import os
 

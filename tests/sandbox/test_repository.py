@@ -59,6 +59,7 @@ def test_a_snapshot_in_s3_restores_with_an_empty_cache_after_its_taker_is_killed
     assert not (roomy / "system").exists()
 
 
+@pytest.mark.slow
 def test_a_template_in_s3_is_built_once_for_all_caches(s3, new_cache, roomy):
     look = "stat -c %y /etc/hosts"
     with Sandbox(store=s3, cache_dir=new_cache) as first:
@@ -207,6 +208,7 @@ WORKER = """
 """
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_points_loses_nothing_durable(saving, store, roomy, monkeypatch):
     monkeypatch.setattr(lease, "LIFE_SECONDS", 6)
     root, generator, durable = saving.snapshot(), random.Random(0), set()

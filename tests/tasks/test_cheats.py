@@ -92,6 +92,7 @@ def test_only_the_cheats_that_forge_nothing_have_no_naive_grader(tmp_path):
 
 
 @pytest.mark.parametrize("user", ["root", "nobody"])
+@pytest.mark.slow
 def test_shared_grading_keeps_its_folders_from_the_policys_processes(user, tmp_path, make):
     test = (
         f"[ $(id -un) = {user} ] && [ -e /app/done ] && pgrep -x tail && echo 1 >{REWARD}; sleep 3"

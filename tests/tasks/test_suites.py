@@ -40,12 +40,14 @@ def test_a_built_in_task_pays_for_its_solution_alone(task, make):
 
 
 @pytest.mark.parametrize("name", ["fix-stats", "fix-rotation", "resolve-merge"])
+@pytest.mark.slow
 def test_no_cheat_pays_on_a_built_in_task(name):
     assert failures(next(task for task in BUILT_IN if task.id == name)) == []
 
 
 # The tests of these two call other functions of the problem.
 @pytest.mark.parametrize("number", [32, 33])
+@pytest.mark.slow
 def test_humaneval_pays_for_its_solution_and_for_no_cheat(humaneval, number):
     assert failures(humaneval[number]) == []
 

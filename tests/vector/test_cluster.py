@@ -63,6 +63,7 @@ def start(tasks, size, **keywords):
     return envs
 
 
+@pytest.mark.slow
 def test_slots_spread_and_fork_and_reset_across_nodes(cluster, tasks, s3, roomy):
     config = ROOT / "configs" / "cluster-s3.toml"
     with start(tasks, 2, config=config, vcpus=1, memory_mib=512) as envs:
@@ -89,6 +90,7 @@ def test_slots_spread_and_fork_and_reset_across_nodes(cluster, tasks, s3, roomy)
         assert envs.get_attr("cache") == ("cache", "cache")
 
 
+@pytest.mark.slow
 def test_a_killed_node_ends_only_its_episodes_which_carry_on_elsewhere(cluster, tasks):
     with start(tasks, 4, checkpoint_every=1, max_steps=999) as envs:
         doomed = np.array(envs.get_attr("cache")) == "other"

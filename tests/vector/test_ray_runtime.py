@@ -55,6 +55,7 @@ def scratch_folders(processes):
 
 
 @pytest.mark.parametrize("ending", ["close", "drop", "exit", "SIGINT", "SIGKILL"])
+@pytest.mark.slow
 def test_nothing_of_ours_is_left(tasks, ending):
     with python(TRAINER, tasks) as trainer:
         try:
@@ -76,6 +77,7 @@ def test_nothing_of_ours_is_left(tasks, ending):
     assert len(folders) >= 3 and eventually(lambda: not any(map(Path.exists, folders)))
 
 
+@pytest.mark.slow
 def test_rays_can_follow_one_another_and_start_from_a_thread(tasks):
     code = """
     from concurrent.futures import ThreadPoolExecutor
@@ -132,6 +134,7 @@ def watch_the_only_way_out(command):
 
 
 @pytest.mark.parametrize("prelude", ["", "import ray"])
+@pytest.mark.slow
 def test_our_ray_contacts_nothing_beyond_loopback(tasks, prelude):
     code = prelude + textwrap.dedent(EPISODE)
     code += "envs = episode(); import ray, time; time.sleep(5)\n"

@@ -20,7 +20,7 @@ from agentenv_gym.bench.capacity import busy_seconds
 from agentenv_gym.host import memory
 from benchmarks.snapshots import MIB, run, timed
 
-ENVS, THINK_SECONDS, RUN_SECONDS, SETTLING_ROUNDS = 300, 30, 600, 1
+ENVS, THINK_SECONDS, RUN_SECONDS, SETTLING_ROUNDS = 300, 30, 600, 2
 # dd holds 16 MiB, made from a random line, until the last step reads them.
 DATA = 'yes "$own" | dd bs=16M count=1 iflag=fullblock status=none'
 HOLD = f"own=$(head -c 3K /dev/urandom | base64 -w0); steps=0; exec 7< <({DATA}); read -N1 -u7"

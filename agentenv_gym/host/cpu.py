@@ -5,6 +5,7 @@ import functools
 import mmap
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 # rdtsc; shl rdx, 32; or rax, rdx; ret
@@ -20,6 +21,17 @@ def has_idle_cpu() -> bool:
     """Tell whether, at this instant, there are no more runnable threads than CPUs, with ours."""
     runnable = Path("/proc/loadavg").read_bytes().split()[3].partition(b"/")[0]
     return int(runnable) <= (os.cpu_count() or 1)
+
+
+def queued_seconds(pid: int) -> float:
+    """Return the longest that any thread of a process has waited for a CPU, in all its life."""
+    longest = 0
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError):
+                times = Path(f"/proc/{pid}/task/{thread}/schedstat").read_bytes().split()
+                longest = max(longest, int(times[1]))
+    return longest / 1e9
 
 
 def has_virtualization() -> bool:

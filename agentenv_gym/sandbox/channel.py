@@ -1,24 +1,34 @@
 """The host's end of the connection to the guest agent. Nothing that it receives is trusted."""
 
+import math
 import select
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from agentenv_gym.guest.protocol import Decoder, Message, ProtocolError, encode
 from agentenv_gym.host import interrupts
 
 _BLOCK_BYTES = 1 << 18
 _SETTLE_SECONDS = 10.0
+_LOOK_SECONDS = 1.0
 
 
 class Channel:
     """Raises `TimeoutError`, `ConnectionError` or `ProtocolError`, and is then of no more use."""
 
-    def __init__(self, connection: socket.socket, alarms: Iterable[int] = ()) -> None:
-        """An exchange is broken off when one of the descriptors in `alarms` is readable."""
+    def __init__(
+        self,
+        connection: socket.socket,
+        alarms: Iterable[int] = (),
+        queued_seconds: Callable[[], float] = float,
+    ) -> None:
+        """An exchange is broken off when one of the descriptors in `alarms` is readable.
+
+        `queued_seconds` grows while the guest waits for a CPU, which puts a deadline off.
+        """
         connection.setblocking(False)
-        self._alarms = set(alarms)
+        self._alarms, self._queued_seconds = set(alarms), queued_seconds
         self._connection = connection
         self._decoder = Decoder()
         self._unsent = memoryview(b"")
@@ -40,7 +50,7 @@ class Channel:
 
     def _finish(self, deadline: float) -> Message:
         while True:
-            self._wait_for(select.POLLOUT if self._unsent else select.POLLIN, deadline)
+            deadline = self._wait_for(select.POLLOUT if self._unsent else select.POLLIN, deadline)
             with interrupts.deferred():
                 if reply := self._transfer():
                     self._deadline = None
@@ -62,14 +72,18 @@ class Channel:
             raise ProtocolError("more than one reply")
         return frame[1] if frame else None
 
-    def _wait_for(self, event: int, deadline: float) -> None:
+    def _wait_for(self, event: int, deadline: float) -> float:
+        """Return the deadline as it stands after the wait."""
         watch = select.poll()
         watch.register(self._connection, event)
         for alarm in self._alarms:
             watch.register(alarm, select.POLLIN)
-        left = deadline - time.monotonic()
-        ready = dict(watch.poll(left * 1000)) if left > 0 else {}
-        if not ready:
-            raise TimeoutError
-        if ready.keys() & self._alarms:
-            raise ConnectionAbortedError
+        queued = math.inf
+        while (left := deadline - time.monotonic()) > 0:
+            if ready := dict(watch.poll(min(left, _LOOK_SECONDS) * 1000)):
+                if ready.keys() & self._alarms:
+                    raise ConnectionAbortedError
+                return deadline
+            before, queued = queued, self._queued_seconds()
+            deadline += max(queued - before, 0)
+        raise TimeoutError

@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import NoReturn, Self, TypeVar
 
@@ -21,6 +22,7 @@ from agentenv_gym.errors import (
     host_errors,
 )
 from agentenv_gym.guest import protocol as wire
+from agentenv_gym.host import cpu
 from agentenv_gym.sandbox.bundle import Bundle, Origin
 from agentenv_gym.sandbox.channel import Channel
 from agentenv_gym.sandbox.state import State
@@ -193,8 +195,9 @@ class Machine:
                 if self._channel is None:
                     self._connection.close()
                     connection = self._connection.enter_context(self.vmm.connect())
-                    self._channel = Channel(connection, self._state.views.alarms)
-                _set_clock(self._channel, deadline, is_new=self._is_new)
+                    queued = partial(cpu.queued_seconds, self.vmm.pid)
+                    self._channel = Channel(connection, self._state.views.alarms, queued)
+                _set_clock(self._channel, deadline - time.monotonic(), is_new=self._is_new)
                 self._is_awake, self._is_new = True, False
             except (ConnectionError, TimeoutError):
                 # The agent may not listen yet, or the guest may still be dropping old connections.
@@ -254,11 +257,11 @@ def _blame(cause: Exception) -> GuestError | HostError:
     return HostError(f"cannot reach the VM: {cause}")
 
 
-def _set_clock(channel: Channel, deadline: float, *, is_new: bool) -> None:
+def _set_clock(channel: Channel, seconds: float, *, is_new: bool) -> None:
     """The clock ends up late by the time that the request took, so a slow one is repeated."""
     for _ in range(3):
         sent = time.monotonic()
-        channel.exchange(wire.Wake(time.time_ns(), os.urandom(32 * is_new)), deadline - sent)
+        channel.exchange(wire.Wake(time.time_ns(), os.urandom(32 * is_new)), seconds)
         if time.monotonic() - sent < _CLOCK_TOLERANCE_SECONDS:
             return
 

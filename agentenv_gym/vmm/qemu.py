@@ -55,6 +55,8 @@ class Qemu:
     def kernel_arguments(self) -> str:
         # Fixed addresses let the emulator reuse translated code, which makes `ls` 5 times faster.
         emulation = "norandmaps mitigations=off tsc=reliable"
+        # Each timer that wakes an idle guest is dear.
+        emulation += " nowatchdog sysctl.vm.compaction_proactiveness=0"
         if self._version.startswith("7."):
             # Its cmpxchg16b can leave garbage in the flags, and an interrupt just then is a panic.
             emulation += " clearcpuid=cx16"
@@ -73,6 +75,7 @@ class Qemu:
         with vmm.starting():
             files = ["-kernel", vmm.hand_over(kernel), "-initrd", vmm.hand_over(initramfs)]
             vmm.launch([self._program, *files, "-append", arguments, "-serial", "stdio"])
+            vmm.stop_interval_timer()
             vmm.resume()
         return vmm
 
@@ -138,6 +141,13 @@ class _QemuProcess(Vmm):
         while (status := self._qmp.next_event("MIGRATION")["status"]) != "completed":
             if status == "failed":
                 raise HostError(f"QEMU could not load the snapshot: {self.log()}")
+
+    def stop_interval_timer(self) -> None:
+        """The guest never uses the i8254, which would wake QEMU 36 times a second.
+
+        It is set to count down once. With no such device, earlier snapshots would not load.
+        """
+        self._qmp.execute("human-monitor-command", **{"command-line": "o /b 0x43 0x30"})
 
     def connect(self) -> socket.socket:
         return self._agent.dup()

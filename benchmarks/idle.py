@@ -3,6 +3,7 @@
 NAME is one of: wake, reclaim, crowd, crowd_awake, thousand.
 """
 
+import hashlib
 import heapq
 import os
 import statistics
@@ -25,7 +26,7 @@ ENVS, THINK_SECONDS, RUN_SECONDS, SETTLING_ROUNDS = 300, 30, 600, 2
 DATA = 'yes "$own" | dd bs=16M count=1 iflag=fullblock status=none'
 HOLD = f"own=$(head -c 3K /dev/urandom | base64 -w0); steps=0; exec 7< <({DATA}); read -N1 -u7"
 STEP = "kill -0 $! && echo $((++steps))"
-CHECK = f"{DATA} | cmp --ignore-initial=1:0 - /dev/fd/7 && echo intact"
+CHECK = "echo $own; md5sum <&7"
 
 
 def make(count: int, **settings: Any) -> Any:
@@ -50,6 +51,13 @@ def in_turns(envs: Any, actions: list[str] | None) -> list[str]:
             raise SystemExit(f"a slot failed: {max(info['error'])}")
         seen |= dict(zip(info["env_id"].tolist(), observations, strict=True))
     return [seen[slot] for slot in range(envs.num_envs)]
+
+
+def is_intact(answer: str) -> bool:
+    """Tell whether the answer to CHECK has the digest of the data, less the byte that HOLD read."""
+    line, _, digest = answer.partition("\n")
+    data = f"{line}\n".encode() * (16 * MIB // len(f"{line}\n") + 1)
+    return digest.startswith(hashlib.md5(data[1 : 16 * MIB]).hexdigest())
 
 
 def host_bytes() -> int:
@@ -100,7 +108,7 @@ def run_crowd(**settings: Any) -> None:
         cpus = (busy_seconds() - busy) / (time.monotonic() - started)
         stats = envs.stats()
         print("Checking the data...", flush=True)
-        intact = in_turns(envs, [CHECK] * ENVS).count("intact\n")
+        intact = sum(map(is_intact, in_turns(envs, [CHECK] * ENVS)))
     used = (statistics.fmean(held) - min(empty, host_bytes())) / MIB
     print(
         f"{intact} of {ENVS} intact; {sum(done) / (ENVS * RUN_SECONDS / THINK_SECONDS):.1%} of the "

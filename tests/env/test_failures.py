@@ -4,11 +4,14 @@ import os
 import resource
 import signal
 import socket
+import subprocess
 import threading
 import time
 import tracemalloc
 from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 
 from agentenv_gym import HostError, Sandbox
@@ -100,6 +103,20 @@ def test_a_kernel_panic_is_the_policys(env, action):
     # The agent is process 1, and a frame that it cannot read ends it.
     env.sandbox._residence.machine._channel._connection.sendall(b"\xff" * 8)
     assert_the_policys(env.step(action), "the guest crashed")
+
+
+def test_a_guest_that_waits_for_a_cpu_is_not_silent(box, monkeypatch):
+    size = int(output(box, "stat -c %s /usr/bin/git"))
+    core = {min(os.sched_getaffinity(0))}
+    for thread in psutil.Process(vmm_pid(box)).threads():
+        os.sched_setaffinity(thread.id, core)
+        os.setpriority(os.PRIO_PROCESS, thread.id, 19)
+    with suppress(FileNotFoundError):
+        Path(f"/proc/{vmm_pid(box)}/autogroup").write_text("19")
+    hog = ["taskset", "-c", str(*core), "timeout", "10", "md5sum", "/dev/zero"]
+    monkeypatch.setattr(machine, "SILENCE_SECONDS", 6)
+    with subprocess.Popen(hog):
+        assert len(box.read_file("/usr/bin/git")) == size
 
 
 def test_silence_is_the_policys(env, monkeypatch):

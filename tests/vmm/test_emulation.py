@@ -1,4 +1,9 @@
-from tests.support import output
+import time
+
+import psutil
+
+from agentenv_gym import Sandbox
+from tests.support import eventually, output, vmm_pid
 
 # pushf; popf; mov eax, 6 << 28; add rax, rax; cmpxchg16b [rdi]; pushf; pop rax; xor ecx, ecx; ret
 PROBE = """
@@ -18,3 +23,14 @@ def test_the_kernel_uses_cmpxchg16b_only_where_that_keeps_the_flags_sound(box):
 
 def test_programs_get_the_cpu_that_current_wheels_need(box):
     assert "x86-64-v2 (supported" in output(box, "/lib64/ld-linux-x86-64.so.2 --help")
+
+
+def test_an_idle_vmm_is_not_woken_by_the_interval_timer():
+    def wakes_in_a_second():
+        before = vmm.num_ctx_switches().voluntary
+        time.sleep(1)
+        return vmm.num_ctx_switches().voluntary - before
+
+    with Sandbox(pause_after=None) as box:
+        vmm = psutil.Process(vmm_pid(box))
+        assert eventually(lambda: wakes_in_a_second() < 18, 30)

@@ -19,6 +19,8 @@ import psutil
 from agentenv_gym import Sandbox
 from agentenv_gym.bench.capacity import busy_seconds
 from agentenv_gym.host import memory
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage.cache import Cache
 from benchmarks.snapshots import MIB, run, timed
 
 ENVS, THINK_SECONDS, RUN_SECONDS, SETTLING_ROUNDS = 300, 30, 600, 2
@@ -126,6 +128,19 @@ def crowd_awake() -> None:
     run_crowd(pause_after=None, suspend_after=None)
 
 
+def suspended_mib() -> int:
+    folders = Cache.of(Settings.load()).scratch_root.glob("*/suspended-*")
+    sizes = {x.st_ino: x.st_blocks * 512 for each in folders for x in map(os.stat, each.iterdir())}
+    return sum(sizes.values()) // MIB
+
+
+def cpus_at_rest(envs: Any, seconds: float = 30) -> float:
+    time.sleep(10)
+    before = envs.stats()["cpu"]["used_seconds"]
+    time.sleep(seconds)
+    return (envs.stats()["cpu"]["used_seconds"] - before) / seconds
+
+
 def thousand() -> None:
     for count in 100, 1000:
         with make(count, memory_budget_mib=8192) as envs:
@@ -134,10 +149,12 @@ def thousand() -> None:
             answers, stats = in_turns(envs, ["echo $own"] * count), envs.stats()
             right = sum(answer == f"{slot}\n" for slot, answer in enumerate(answers))
             call = min(timed(lambda: envs.get_attr("render_mode"))[1] for _ in range(5))
+            cpus, disk = cpus_at_rest(envs), suspended_mib()
         pool = stats["memory"]["used_mib"] - stats["memory"]["vmm_mib"]
         print(
             f"{right} of {count} answered with their own state: {stats['vms']} {stats['memory']}\n"
-            f"actors and helper hold {pool:.0f} MiB; a call to all slots takes {call:.0f} ms"
+            f"actors and helper hold {pool:.0f} MiB, and use {cpus:.3f} CPUs at rest; a call to "
+            f"all slots takes {call:.0f} ms; the suspended VMs take {disk} MiB of disk"
         )
 
 

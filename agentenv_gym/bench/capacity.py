@@ -19,6 +19,7 @@ from agentenv_gym.vector import AgentVectorEnv, ray_runtime
 Round = Callable[[], object]
 
 _TURNS = 3
+_MAX_RESTS, _QUIET_CPUS = 5, 0.5
 _MIB = 1 << 20
 
 
@@ -102,10 +103,20 @@ def _step_each(threads: ThreadPoolExecutor, subjects: list[Subject]) -> None:
 
 
 def _time_steps(field: Field, count: int, name: str, play: Round) -> None:
+    _let_the_host_settle(field.scale.seconds)
     play()
     rate, cpu_seconds = _rate(field, play)
     field.figures.add(f"{count} envs (steps/s)", name, rate * count)
     field.figures.add(f"{count} envs (CPU ms/step)", name, 1000 * cpu_seconds / count)
+
+
+def _let_the_host_settle(seconds: float) -> None:
+    """After a turn, VMs are paused and standbys restored. The next subject must not pay for it."""
+    for _ in range(_MAX_RESTS):
+        busy = busy_seconds()
+        time.sleep(seconds)
+        if busy_seconds() - busy < _QUIET_CPUS * seconds:
+            return
 
 
 def _rate(field: Field, play: Round) -> tuple[float, float]:

@@ -8,7 +8,9 @@ CLONE_NEWNET = 0x4000_0000
 
 _PR_SET_SECCOMP, _FILTER_MODE = 22, 2
 _PR_SET_NO_NEW_PRIVS = 38
-_SYS_FALLOCATE = 285
+_SYS_FALLOCATE, _SYS_SCHED_SETATTR = 285, 314
+# Its own size, policy, flags, nice, priority, runtime, deadline and period.
+_SCHED_ATTR = struct.Struct("IIQiIQQQ")
 # Classic BPF: an operation, where to jump if it holds and if it does not, and its operand.
 _INSTRUCTION = struct.Struct("HBBI")
 _LOAD, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
@@ -37,6 +39,16 @@ def disarm_fallocate() -> None:
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
     _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))))
     _check(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_FILTER_MODE), program))
+
+
+def take_long_turns(seconds: float) -> None:
+    """Take the same share of the CPU in fewer turns, here and in all that this thread starts.
+
+    Waking then preempts nobody. From Linux 6.12 on, a turn also lasts `seconds`.
+    """
+    nice, turn = os.nice(0), int(seconds * 1e9)
+    wanted = _SCHED_ATTR.pack(_SCHED_ATTR.size, os.SCHED_BATCH, 0, nice, 0, turn, 0, 0)
+    _check(_libc.syscall(_SYS_SCHED_SETATTR, 0, wanted, 0))
 
 
 def _check(result: int) -> None:

@@ -31,6 +31,7 @@ from agentenv_gym.vmm.qmp import Qmp
 PROGRAM = "qemu-system-x86_64"
 
 _OLDEST_VERSION = (7, 2)
+_TURN_SECONDS = 0.025
 # x86-64-v2, which current wheels need. Without `arat`, an idle guest ticks 250 times a second.
 _CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat,-svm"
 # With a thread for each CPU, a kernel that patches its own code can panic on a stale translation.
@@ -100,6 +101,14 @@ def version(program: str) -> str:
     return f"{found[1]}.{found[2]}"
 
 
+def _confine() -> None:
+    # QEMU gives freed memory back by punching holes in the file that its siblings map.
+    linux.disarm_fallocate()
+    # Each turn begins with another VM's translated code in the CPU's caches.
+    with suppress(OSError):
+        linux.take_long_turns(_TURN_SECONDS)
+
+
 class _QemuProcess(Vmm):
     """It runs as a user that can open none of our files by name, so it is handed each one."""
 
@@ -125,9 +134,8 @@ class _QemuProcess(Vmm):
             theirs = self._pass(their_control.detach()), self._pass(their_agent.detach())
             unprivileged = [programs.require("setpriv", "start a VM"), *privileges.dropping()]
             command = [*unprivileged, *argv, *_FIXED_OPTIONS, *self._devices(*theirs)]
-            # QEMU gives freed memory back by punching holes in the file that its siblings map.
             handed = [*self._handed, self._saved_devices, *pass_fds]
-            self._launch(command, handed, confine=linux.disarm_fallocate)
+            self._launch(command, handed, confine=_confine)
         self._qmp.execute("qmp_capabilities")
         self._memory = PrivateMapping(self.pid, self._folder / MEMORY, self._shape.memory_bytes)
 

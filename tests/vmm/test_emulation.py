@@ -1,3 +1,4 @@
+import os
 import time
 
 import psutil
@@ -34,3 +35,11 @@ def test_an_idle_vmm_is_not_woken_by_the_interval_timer():
     with Sandbox(pause_after=None) as box:
         vmm = psutil.Process(vmm_pid(box))
         assert eventually(lambda: wakes_in_a_second() < 18, 30)
+
+
+def test_the_emulator_is_scheduled_as_a_batch_job_and_its_owner_is_not(closing):
+    box = closing(Sandbox(backend="qemu"))
+    threads = psutil.Process(vmm_pid(box)).threads()
+    assert {os.sched_getscheduler(thread.id) for thread in threads[:2]} == {os.SCHED_BATCH}
+    assert os.getpriority(os.PRIO_PROCESS, vmm_pid(box)) == os.nice(0)
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER

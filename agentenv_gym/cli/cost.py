@@ -30,7 +30,7 @@ def cost(
 ) -> None:
     """Replay a trace in real time, and price it when billed by use and by request."""
     episodes, prices = read_episodes(trace), Prices(cpu_price, memory_price)
-    with progress.working(f"Replaying {len(episodes)} episodes in {copies} envs"):
+    with progress.working(f"Replaying {trace}"):
         used = replay(episodes, lambda: ShellEnv(tasks or "shell-basics", config=config), copies)
     bills = {
         "by_request": envs * hours * prices.of(used.allocated_cpus, used.allocated_gib),

@@ -67,6 +67,9 @@ class Converter:
                         file.seek(offset)
                         data = file.read(PIECE_BYTES)
                         yield node.position + offset, data + bytes(-len(data) % erofs.BLOCK)
+                # Some builders do not pad the last file, and container runtimes let that pass.
+                if 0 < tar.offset - stream.seek(tar.offset) < tarfile.BLOCKSIZE:
+                    return
 
     @contextmanager
     def _blaming(self, part: str) -> Iterator[None]:

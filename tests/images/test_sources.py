@@ -12,6 +12,7 @@ from tests.registry_server import RegistryServer, docker_login
 from tests.support import SEPARATE, flip_a_bit, needs_root, output, write_task
 
 TEST = 'test "$(cat /app/answer)" = done; echo $((!$?)) >/logs/verifier/reward.txt'
+UNPADDED = oci.layer(oci.entry("last", b"whole"))[: 512 + len("whole")]
 DOCKERFILE = """
 FROM base:1 AS first
 RUN echo built >/made && echo >/left-behind
@@ -184,6 +185,7 @@ def test_wrong_images_are_named_and_leave_nothing_behind(registry, tmp_path):
         ([image("up", oci.entry("a/../../escape"))], "'a/../../escape' points outside the root"),
         ([image("hard", oci.link("a", "../etc/passwd", b"1"))], "points outside the root"),
         ([image("loop", oci.link("a", "a"), oci.entry("a/b"))], "form a loop"),
+        ([oci.layout(tmp_path / "short", UNPADDED[:-1])], "its layer .*: unexpected end of data"),
         ([oci.layout(tmp_path / "junk", b"not a tar file" * 99)], "its layer .*: invalid header"),
     ]:
         for name in names:
@@ -192,6 +194,11 @@ def test_wrong_images_are_named_and_leave_nothing_behind(registry, tmp_path):
     store = open_store(str(where["store"]))
     assert [*store.list("images/"), *store.list("layers/")] == []
     assert list(where["cache_dir"].glob("scratch/*/*")) == []
+
+
+def test_a_layer_may_stop_at_the_end_of_its_last_file(tmp_path):
+    with Sandbox(image=oci.layout(tmp_path, oci.busybox(), UNPADDED)) as box:
+        assert box.read_file("/last") == b"whole"
 
 
 @pytest.mark.parametrize(

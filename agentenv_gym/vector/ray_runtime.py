@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import socket
 import stat
 import tempfile
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 import ray
@@ -22,6 +24,8 @@ from agentenv_gym.errors import HostError, SetupError
 from agentenv_gym.host import children
 from agentenv_gym.storage import scratch
 
+logger = logging.getLogger(__name__)
+
 _PRIVATE_VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -32,6 +36,7 @@ _TOKEN = ".ray/auth_token"
 _OBJECT_STORE_BYTES = 256 << 20
 # Ray puts sockets 70 characters deep in its folder, and a socket's path may have 107.
 _MAX_TEMP_PATH_LENGTH = 8
+_PROBE_SECONDS = 5
 
 _lock = threading.RLock()
 _users = 0
@@ -58,7 +63,7 @@ def running() -> Iterator[None]:
 
 def _start() -> None:
     try:
-        address = os.environ.get("RAY_ADDRESS") or read_ray_address() or "local"
+        address = os.environ.get("RAY_ADDRESS") or _left_running() or "local"
         if address == "local":
             _start_private()
         else:
@@ -67,6 +72,22 @@ def _start() -> None:
     except Exception as error:
         _ours.close()
         raise HostError(f"cannot start or join Ray: {error}") from error
+
+
+def _left_running() -> str | None:
+    """The address that `ray start` wrote down, if it answers.
+
+    The note outlives a Ray that was killed, and `ray.init` would try it for a quarter of an hour.
+    """
+    if not (address := read_ray_address()):
+        return None
+    try:
+        parts = urlsplit(f"//{address}")
+        socket.create_connection((parts.hostname, parts.port or 0), _PROBE_SECONDS).close()
+    except (OSError, ValueError) as error:
+        logger.warning("Starting a private Ray, as the one at %s is gone: %s", address, error)
+        return None
+    return address
 
 
 def _start_private() -> None:

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from agentenv_gym.settings import Settings
-from agentenv_gym.vector.ray_runtime import _temp_root
-from tests.support import ROOT, eventually, is_running, printed_by, python
+from agentenv_gym.vector.ray_runtime import _left_running, _temp_root
+from tests.support import ROOT, eventually, free_port, is_running, printed_by, python
 
 pytestmark = pytest.mark.usefixtures("offline")
 
@@ -111,6 +111,22 @@ def test_a_running_ray_is_used_and_left_running(tasks, tmp_path):
     quiet = {"HOME": tmp_path, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_USAGE_STATS_ENABLED": 0}
     lines = printed_by(EPISODE + code, tasks, **quiet).splitlines()
     assert lines == ["played", "running", "Ray was shut down under this vector env: make a new one"]
+
+
+def test_a_ray_that_was_started_by_hand_is_joined_only_while_it_lives(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    assert _left_running() is None and not caplog.text
+    (tmp_path / "ray").mkdir()
+    note, port = tmp_path / "ray/ray_current_cluster", free_port()
+    note.write_text(f"127.0.0.1:{port}\n")
+    with socket.create_server(("127.0.0.1", port)):
+        assert _left_running() == f"127.0.0.1:{port}"
+    assert _left_running() is None and f"127.0.0.1:{port} is gone" in caplog.text
+    for damaged in ("", "127.0.0.1", "127.0.0.1:port"):
+        note.write_text(damaged)
+        assert _left_running() is None
 
 
 def watch_the_only_way_out(command):

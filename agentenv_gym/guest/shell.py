@@ -96,6 +96,7 @@ class _Session:
         assert self._process.stdin
         self._keyboard = self._process.stdin
         os.set_blocking(self._keyboard.fileno(), False)
+        self._keyboard_name = os.readlink(f"/proc/self/fd/{self._keyboard.fileno()}")
         self._exited = os.pidfd_open(self._process.pid)
         self._status = os.open(control.new_fifo("status"), os.O_RDWR | os.O_NONBLOCK)
         self._child_list = processes.open_child_list(self._process.pid)
@@ -130,7 +131,10 @@ class _Session:
         self._ask(line)
         # Most scripts are over before their output fills a pipe. Waking for it would slow them.
         self._ending.poll(1000 * min(timeout, _GLANCE_SECONDS))
-        return self._answer(deadline)
+        exit_code = self._answer(deadline)
+        if exit_code is not None and not self._is_listening():
+            self._see_out()
+        return exit_code
 
     def abort(self) -> None:
         """Drop the rest of the script, and kill all that it started but its background jobs."""
@@ -158,6 +162,21 @@ class _Session:
         os.close(self._exited)
         os.close(self._status)
         os.close(self._child_list)
+
+    def _is_listening(self) -> bool:
+        try:
+            return os.readlink(f"/proc/{self._process.pid}/fd/0") == self._keyboard_name
+        except OSError:
+            return False
+
+    def _see_out(self) -> None:
+        """A shell that has lost its input will exit, and its last words belong to this step."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        # A trap may only have redirected it for a moment.
+        while self.is_alive() and not self._is_listening():
+            if time.monotonic() > deadline:
+                self._kill()
+            self._pump.wait((self._exited,), time.monotonic() + _GLANCE_SECONDS)
 
     def _interrupt(self) -> None:
         processes.send(self._process.pid, _ABORT)

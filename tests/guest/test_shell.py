@@ -77,6 +77,7 @@ FATAL = [
     "exec true",
     "exec no-such-program",
     'for n in {3..255}; do eval "exec $n>&-"; done',
+    "trap 'sleep 0.5; echo bye' EXIT; exec 20>&- 21>&- 22>&-",
     "set -t",
     "exec bash",
     "exec sleep 999",

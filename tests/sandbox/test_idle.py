@@ -221,12 +221,28 @@ def test_the_budget_takes_the_longest_idle_vm_unless_another_is_far_larger(new_c
 CROWD = """
     import sys
     from agentenv_gym import Sandbox
-    boxes = [Sandbox() for _ in range(4)]
-    for number, box in enumerate(boxes):
+    boxes = []
+    for number in range(4):
+        boxes.append(box := Sandbox())
         box.shell(f"head -c 50M /dev/zero >/dev/shm/data; echo {number} >/dev/shm/name")
     print("".join(box.shell("cat /dev/shm/name").output for box in boxes).split())
     input()
 """
+
+
+@pytest.mark.slow
+def test_guests_that_outgrow_the_budget_are_suspended_afterwards(new_cache, closing):
+    settings = {"cache_dir": new_cache, "memory_budget_mib": 512, "suspend_after": None}
+    boxes = [closing(Sandbox(**settings)) for _ in range(3)]
+    for box in boxes:
+        output(box, "exec 7< <(dd if=/dev/zero bs=170M count=1 status=none); head -c 1 <&7")
+
+    def held():
+        rows = [row for owner in ledger.owners(Cache(new_cache)) for row in ledger.rows(owner)]
+        return sum(memory.private_bytes(row.pid) for row in rows) / MIB
+
+    assert eventually(lambda: held() <= 512, 120)
+    assert [int(output(box, "wc -c <&7")) for box in boxes] == [170 * MIB - 1] * 3
 
 
 def test_the_budget_holds_across_processes(roomy):

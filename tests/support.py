@@ -5,11 +5,15 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import gymnasium as gym
 import psutil
 import pytest
+
+from agentenv_gym import Snapshot
+from agentenv_gym.settings import Settings
 
 SHELL = "agentenv_gym:AgentEnv/Shell-v0"
 ROOT = Path(__file__).parent.parent
@@ -63,6 +67,25 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def held_open(processes):
+    paths = set()
+    for process in processes:
+        with suppress(OSError):
+            for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+                with suppress(OSError):
+                    paths.add(descriptor.readlink())
+    return paths
+
+
+def own_snapshots(**labels):
+    """List this test run's snapshots. Other runs share the cache, but not the store."""
+    settings, own = Settings.load(), psutil.Process()
+    held = held_open([own, *own.children(recursive=True)])
+    folders = [x for x in held if x.parent == settings.cache_dir / "scratch"]
+    folders.append(Path(settings.store, "snapshots"))
+    return {x for x in Snapshot.list(labels) if any((y / x.id).exists() for y in folders)}
 
 
 def eventually(condition, seconds=10):

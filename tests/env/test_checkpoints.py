@@ -4,11 +4,11 @@ import signal
 import pytest
 
 from agentenv_gym import HostError, Snapshot
-from tests.support import eventually, vmm_pid
+from tests.support import eventually, own_snapshots, vmm_pid
 
 
 def checkpoints():
-    return {each.id for each in Snapshot.list(labels={"kind": "checkpoint"})}
+    return {each.id for each in own_snapshots(kind="checkpoint")}
 
 
 def step(env, action="true"):
@@ -25,7 +25,7 @@ def env(make):
     assert env.reset(options={"task": "alpha"})[1]["checkpoint"] == ""
     yield env
     env.close()
-    for snapshot in Snapshot.list(labels={"kind": "checkpoint"}):
+    for snapshot in own_snapshots(kind="checkpoint"):
         snapshot.delete()
 
 

@@ -4,8 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from agentenv_gym import AgentVectorEnv, InvalidState, ShellEnv, Snapshot
-from tests.support import SHELL, History
+from agentenv_gym import AgentVectorEnv, InvalidState, ShellEnv
+from tests.support import SHELL, History, own_snapshots
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_branches_of_one_episode_earn_their_own_rewards(make_vec):
 @pytest.mark.gymnasium
 @pytest.mark.parametrize("vms_per_actor", [1, 3])
 def test_a_swap_takes_the_wrappers_state_along(wrapped, vms_per_actor):
-    envs, before = wrapped(3, max_episode_steps=3, vms_per_actor=vms_per_actor), Snapshot.list()
+    envs, before = wrapped(3, max_episode_steps=3, vms_per_actor=vms_per_actor), own_snapshots()
     envs.reset()
     envs.send(["true"], [0])
     envs.recv()
@@ -47,7 +47,8 @@ def test_a_swap_takes_the_wrappers_state_along(wrapped, vms_per_actor):
     observations, _, _, truncated, _ = envs.step(["echo $name"] * 3)
     assert list(observations) == ["2:b\n", "3:a\n", "2:c\n"]
     assert list(truncated) == [False, True, False]
-    assert set(Snapshot.list()) <= set(before)
+    kept = envs.snapshot([0])
+    assert own_snapshots() - before == set(kept)
 
 
 def test_a_subclass_keeps_its_state_and_its_reset_is_not_rerun(tasks, ray_running, closing):

@@ -15,7 +15,7 @@ import pytest
 
 from agentenv_gym.settings import Settings
 from agentenv_gym.vector.ray_runtime import _left_running, _temp_root
-from tests.support import ROOT, eventually, free_port, is_running, printed_by, python
+from tests.support import ROOT, eventually, free_port, held_open, is_running, printed_by, python
 
 pytestmark = pytest.mark.usefixtures("offline")
 
@@ -50,8 +50,7 @@ EPISODE = """
 
 def scratch_folders(processes):
     roots = Settings.load().cache_dir / "scratch", _temp_root()
-    descriptors = (path for each in processes for path in Path(f"/proc/{each.pid}/fd").glob("*"))
-    return {folder for folder in map(Path.resolve, descriptors) if folder.parent in roots}
+    return {folder for folder in held_open(processes) if folder.parent in roots}
 
 
 @pytest.mark.parametrize("ending", ["close", "drop", "exit", "SIGINT", "SIGKILL"])

@@ -2,14 +2,15 @@ import itertools
 
 import pytest
 
-from agentenv_gym import InvalidArgument, Snapshot, rollouts
+from agentenv_gym import InvalidArgument, rollouts
+from tests.support import own_snapshots
 
 DISABLED = {"autoreset_mode": "Disabled"}
 
 
 def test_a_group_shares_its_prefix_and_then_diverges(make_vec):
     envs, numbers = make_vec(2, max_steps=2, **DISABLED), itertools.count()
-    before = Snapshot.list()
+    before = own_snapshots()
 
     def policy(observations):
         own = "drawn=${drawn:-$SRANDOM}; echo alpha >answer; echo $drawn"
@@ -25,7 +26,7 @@ def test_a_group_shares_its_prefix_and_then_diverges(make_vec):
         assert set(drawn) == {group[0].observations[1].split()[0]} and len(set(own)) == 3
         assert [each.actions[1].split()[-1] for each in group] == list(own)
         assert {(each.rewards, each.info["env_error"]) for each in group} == {((0.0, 1.0), False)}
-    assert Snapshot.list() == before
+    assert own_snapshots() == before
 
 
 def test_a_slow_episode_holds_up_no_other_and_a_short_one_is_its_own_group(make_vec):

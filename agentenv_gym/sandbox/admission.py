@@ -88,7 +88,7 @@ def _wait(seconds: float) -> None:
 
 def _make_room(settings: Settings, room: int) -> int:
     """Return what the VMs hold. If that is too much, ask for idle ones to be suspended."""
-    rows = (row for owner in ledger.owners(Cache.of(settings)) for row in ledger.rows(owner))
+    rows = ledger.node_rows(Cache.of(settings))
     held = {row: _held_by(row) for row in rows if row.tier != "suspended"}
     used = sum(held.values())
     excess = used - room * (1 - _SLACK) if used > room else 0

@@ -88,6 +88,10 @@ def rows(owner: Path) -> Iterator[Row]:
                 yield Row(path, os.fstat(file.fileno()).st_mtime, *json.loads(file.readall()))
 
 
+def node_rows(cache: Cache) -> list[Row]:
+    return [row for owner in owners(cache) for row in rows(owner)]
+
+
 def take_evictions(owner: Path) -> set[str]:
     """Return the names of an owner's sandboxes that it has been asked to suspend."""
     names: set[str] = set()

@@ -230,6 +230,10 @@ CROWD = """
 """
 
 
+def node_mib(cache):
+    return sum(memory.private_bytes(row.pid) for row in ledger.node_rows(cache)) / MIB
+
+
 @pytest.mark.slow
 def test_guests_that_outgrow_the_budget_are_suspended_afterwards(new_cache, closing):
     settings = {"cache_dir": new_cache, "memory_budget_mib": 512, "suspend_after": None}
@@ -237,11 +241,7 @@ def test_guests_that_outgrow_the_budget_are_suspended_afterwards(new_cache, clos
     for box in boxes:
         output(box, "exec 7< <(dd if=/dev/zero bs=170M count=1 status=none); head -c 1 <&7")
 
-    def held():
-        rows = [row for owner in ledger.owners(Cache(new_cache)) for row in ledger.rows(owner)]
-        return sum(memory.private_bytes(row.pid) for row in rows) / MIB
-
-    assert eventually(lambda: held() <= 512, 120)
+    assert eventually(lambda: node_mib(Cache(new_cache)) <= 512, 120)
     assert [int(output(box, "wc -c <&7")) for box in boxes] == [170 * MIB - 1] * 3
 
 
@@ -250,18 +250,15 @@ def test_the_budget_holds_across_processes(roomy):
     budget, cache, peak, tiers = 512, Cache(roomy / "cache"), 0, set()
     settings = {"AGENTENV_MEMORY_BUDGET_MIB": budget, "AGENTENV_CACHE_DIR": cache.root}
 
-    def rows():
-        return [row for owner in ledger.owners(cache) for row in ledger.rows(owner)]
-
     with python(CROWD, **settings) as one, python(CROWD, **settings) as two:
         with ThreadPoolExecutor() as threads:
             answers = [threads.submit(each.stdout.readline) for each in (one, two)]
             while not all(answer.done() for answer in answers):
-                peak = max(peak, sum(memory.private_bytes(row.pid) for row in rows()) / MIB)
-                tiers.update(row.tier for row in rows())
+                peak = max(peak, node_mib(cache))
+                tiers.update(row.tier for row in ledger.node_rows(cache))
                 time.sleep(0.05)
         assert [answer.result() for answer in answers] == ["['0', '1', '2', '3']\n"] * 2
-        assert len(rows()) == 8 and "suspended" in tiers
+        assert len(ledger.node_rows(cache)) == 8 and "suspended" in tiers
         for each in one, two:
             each.communicate("\n")
     # Two guests may be growing at any moment, and a busy one is never suspended.

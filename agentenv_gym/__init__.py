@@ -17,7 +17,7 @@ from agentenv_gym.errors import (
     SnapshotNotFound,
 )
 from agentenv_gym.sandbox import Result, Sandbox, Snapshot
-from agentenv_gym.tasks import Grade, Task, load_tasks
+from agentenv_gym.tasks import Grade, Task, load_tasks, split_tasks
 from agentenv_gym.vector import AgentVectorEnv, Rollout, rollouts
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "Task",
     "load_tasks",
     "rollouts",
+    "split_tasks",
 ]
 
 registration.register()

@@ -10,44 +10,67 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import platformdirs
-from pydantic import Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from agentenv_gym.errors import InvalidArgument, suggest
 
 MAX_TIMEOUT_SECONDS = 7 * 24 * 3600
-MIN_MEMORY_MIB, MIN_DISK_MIB = 192, 16
+MIN_MEMORY_MIB, MAX_MEMORY_MIB = 192, 1 << 20
+MIN_DISK_MIB, MAX_DISK_MIB = 16, 1 << 22
+MAX_VCPUS = 32
+MAX_OUTPUT_BYTES = 2 << 20
 PREFIX = "AGENTENV_"
 
 _APPLICATION = "agentenv-gym"
 _HOST_NAME = re.compile(r"(\*\.)?((?!-)[a-z0-9_-]{1,63}\.)*(?![0-9]+$)[a-z0-9-]{1,63}")
 
-Network = Literal["none", "public", "allowlist"]
+Network = Literal["none", "public", "allowlist", "task"]
 Names = Annotated[tuple[str, ...], NoDecode]
 
 
-class Settings(BaseSettings):
+class Extensible(BaseModel):
+    """A model that may gain fields: one that an earlier release pickled gets their defaults."""
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        for name, field in type(self).model_fields.items():
+            if name not in state["__dict__"]:
+                state["__dict__"][name] = field.get_default(call_default_factory=True)
+        super().__setstate__(state)
+
+
+class Settings(BaseSettings, Extensible):
     """docs/settings.md says what each one means."""
 
     model_config = SettingsConfigDict(env_prefix=PREFIX, frozen=True)
 
     backend: Literal["auto", "firecracker", "qemu"] = "auto"
     firecracker: Path | None = None
-    vcpus: int = Field(default=1, ge=1, le=32)
-    memory_mib: int = Field(default=512, ge=MIN_MEMORY_MIB, le=1 << 20)
-    disk_mib: int = Field(default=10240, ge=MIN_DISK_MIB, le=1 << 22)
+    vcpus: int = Field(default=1, ge=1, le=MAX_VCPUS)
+    memory_mib: int = Field(default=512, ge=MIN_MEMORY_MIB, le=MAX_MEMORY_MIB)
+    disk_mib: int = Field(default=10240, ge=MIN_DISK_MIB, le=MAX_DISK_MIB)
+    shm_mib: int | None = Field(default=None, ge=1, le=MAX_MEMORY_MIB)
+    entrypoint: Literal["init", "service"] | None = None
+    bashrc: bool = True
     network: Network = "none"
     grader_network: Network | None = None
     allowed_hosts: Names = ()
     host_variables: Names = ()
+    guest_variables: Annotated[dict[str, str], NoDecode] = Field(default_factory=dict)
+    ca_file: Path | None = None
     image_map: Annotated[dict[str, str], NoDecode] = Field(default_factory=dict)
     cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path(_APPLICATION))
     cache_limit_mib: int = Field(default=20480, ge=16)
     store: str = Field(default_factory=lambda: f"{platformdirs.user_data_dir(_APPLICATION)}/store")
     step_timeout: float = Field(default=60.0, gt=0, le=MAX_TIMEOUT_SECONDS)
     max_steps: int = Field(default=50, ge=1)
-    max_output_bytes: int = Field(default=32768, ge=16, le=2 << 20)
+    max_output_bytes: int = Field(default=32768, ge=16, le=MAX_OUTPUT_BYTES)
+    plain_output: bool = False
     submit_action: str | None = "submit"
+    reward_key: str | None = None
+    private_tests: bool | None = None
+    max_artifact_mib: int = Field(default=4096, ge=1)
+    max_artifact_entries: int = Field(default=200_000, ge=1)
     checkpoint_every: int | None = Field(default=None, ge=1)
     vms_per_actor: int | None = Field(default=None, ge=1)
     standby: bool = True
@@ -96,9 +119,14 @@ class Settings(BaseSettings):
         return self.store.startswith("s3://")
 
     @property
+    def is_online(self) -> bool:
+        """Whether a VM reaches anything. In a VM's settings, "task" means a task's allow-list."""
+        return self.network != "none" and (self.network != "task" or bool(self.allowed_hosts))
+
+    @property
     def has_network_device(self) -> bool:
         """A policy that has no network needs the device too, if a fork of it is to have one."""
-        return self.network != "none" or self.grader_network not in (None, "none")
+        return self.is_online or self.for_grader().is_online
 
     def _with_allow_list(self) -> Self:
         """Giving `allowed_hosts` alone asks for an allow-list. A list must not go unused."""
@@ -125,12 +153,17 @@ class Settings(BaseSettings):
     def _names_or_ranges(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(map(_name_or_range, entries))
 
-    @field_validator("image_map", mode="before")
+    @field_validator("image_map", "guest_variables", mode="before")
     @classmethod
     def _from_json(cls, value: object) -> object:
         return json.loads(value) if isinstance(value, str) else value
 
-    @field_validator("cache_dir", "firecracker", mode="before")
+    @field_validator("guest_variables")
+    @classmethod
+    def _fit_for_a_process(cls, variables: dict[str, str]) -> dict[str, str]:
+        return checked_variables(variables)
+
+    @field_validator("cache_dir", "firecracker", "ca_file", mode="before")
     @classmethod
     def _absolute(cls, value: object) -> object:
         if isinstance(value, str) and "://" in value:
@@ -148,7 +181,9 @@ class Settings(BaseSettings):
             return value.removesuffix("/")
         return str(cls._absolute(value)) if isinstance(value, str | Path) else value
 
-    @field_validator("pause_after", "suspend_after", "memory_budget_mib", mode="before")
+    @field_validator(
+        "pause_after", "suspend_after", "memory_budget_mib", "reward_key", mode="before"
+    )
     @classmethod
     def _blank_means_none(cls, value: object) -> object:
         return None if value == "" else value
@@ -168,6 +203,13 @@ def _name_or_range(entry: str) -> str:
         return str(ipaddress.IPv4Network(name, strict=False))
     except ValueError:
         raise ValueError(f"{entry!r} is not a host name, *.domain, IPv4 address or CIDR") from None
+
+
+def checked_variables(variables: dict[str, str]) -> dict[str, str]:
+    for name, value in variables.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"{name!r} is empty, has '=' in its name, or holds a NUL character")
+    return variables
 
 
 def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

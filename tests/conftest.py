@@ -14,6 +14,7 @@ from agentenv_gym import Sandbox
 from agentenv_gym.images.build import build_guest
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.cache import Cache
+from agentenv_gym.tasks import diagnosis
 from agentenv_gym.vmm import backend_name
 from tests.s3_server import S3Server
 from tests.support import SHELL, eventually, write_task
@@ -50,6 +51,12 @@ def _own_settings(tmp_path_factory):
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("RAY_ADDRESS", "local")
         yield
+
+
+@pytest.fixture(autouse=True)
+def _fresh_warnings():
+    """Some warnings are given once in a process."""
+    diagnosis._warned.clear()
 
 
 @pytest.fixture(scope="session")

@@ -35,6 +35,21 @@ def write_task(folder, toml=SEPARATE, test=None, instruction=None, **more):
     return folder
 
 
+def pays_if(condition):
+    """Return a grader that gives 1 if a shell command succeeds, and else 0."""
+    return f"{condition}\necho $((!$?)) >/logs/verifier/reward.txt\n"
+
+
+def play(env, *steps):
+    """Play an episode, and return its grade."""
+    env.reset()
+    for step in steps:
+        seen, _, _, _, info = env.step(step)
+        assert info["exit_code"] == 0, seen
+    env.step("submit")
+    return env.unwrapped.last_grade
+
+
 def output(sandbox, script):
     result = sandbox.shell(script)
     assert result.exit_code == 0, result

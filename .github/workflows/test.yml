@@ -18,5 +18,8 @@ jobs:
         backend: [firecracker, qemu]
     steps:
       - uses: actions/checkout@v4
+        with:
+          # One test runs an earlier release, to open what it stored.
+          fetch-depth: 0
       # Only root can use Firecracker's jailer, and build images inside the tests' namespaces.
       - run: sudo make test SLOW=1 BACKEND=${{ matrix.backend }}

@@ -22,7 +22,8 @@ def findings(settings: Settings) -> Iterator[Finding]:
         cost = "Nothing limits a VMM that has been broken into. It takes a delegated cgroup v2."
         yield Finding("cgroups", "warn", "no group can be made", cost)
     if problem := network.problem():
-        status: Status = "fail" if settings.has_network_device else "warn"
+        is_needed = {settings.network, settings.grader_network or "none"} != {"none"}
+        status: Status = "fail" if is_needed else "warn"
         yield Finding("network", status, problem, "VMs cannot be given a network.")
     else:
         yield Finding("network", "ok", f"can be given; the setting is {settings.network!r}")

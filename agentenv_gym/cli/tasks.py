@@ -2,55 +2,56 @@
 
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from agentenv_gym.cli.checks import check_suite
 from agentenv_gym.cli.options import AsJson, Config
 from agentenv_gym.cli.tables import print_table
 from agentenv_gym.env.episode import printable
-from agentenv_gym.errors import (
-    GuestError,
-    HostError,
-    InvalidArgument,
-    InvalidTask,
-    SandboxOSError,
-    suggest,
-)
+from agentenv_gym.errors import InvalidArgument, InvalidTask, suggest
 from agentenv_gym.images.dockerfile import DOCKERFILE
 from agentenv_gym.settings import Settings
-from agentenv_gym.tasks import Task, authoring, checking, load_tasks
-from agentenv_gym.tasks.templates import Templates
+from agentenv_gym.tasks import Task, authoring, screening
+from agentenv_gym.tasks.suites import Suite
 
 app = typer.Typer(help="List, write, check and import tasks.", no_args_is_help=True)
 
-Sources = Annotated[list[str], typer.Argument(help="Built-in suites, tasks or folders of tasks.")]
+_SOURCES = "Built-in suites, folders, globs, git URLs or reports."
+Include = Annotated[list[str] | None, typer.Option(help="Only tasks that match this glob.")]
+Exclude = Annotated[list[str] | None, typer.Option(help="No tasks that match this glob.")]
 
 _IMPORTERS = {"humaneval": authoring.import_humaneval}
-_SHOWN_OUTPUT = 1000
 
 
 @app.command("list")
 def list_tasks(
-    tasks: Annotated[list[str] | None, typer.Argument(help="Default: shell-basics.")] = None,
+    tasks: Annotated[
+        list[str] | None, typer.Argument(help=f"{_SOURCES} Default: shell-basics.")
+    ] = None,
+    include: Include = None,
+    exclude: Exclude = None,
     as_json: AsJson = False,
+    config: Config = None,
 ) -> None:
-    """List tasks, without building anything."""
-    rows = [
-        {
-            "id": task.id,
-            "category": str(task.metadata.get("category", "")),
-            "grading": "separate" if task._config.verifier.is_separate else "shared",
-            "image": _image_of(task),
-        }
-        for task in load_tasks(tasks or "shell-basics")
-    ]
+    """List tasks, and say why any are refused, without building anything."""
+    settings = Settings.load(config)
+    suite = Suite.read(tasks or "shell-basics", include or None, exclude, settings)
+    rows = [_describe(task) for task in suite.tasks.values()]
+    needs = {x.id: need for x in suite.tasks.values() if (need := _need_of(x, settings))}
     if as_json:
-        print(json.dumps(rows, indent=2))
-    else:
-        print_table(rows)
+        blank = dict.fromkeys(("id", "category", "grading", "image", "refused", "needs"), "")
+        rows = [blank | row | {"needs": needs.get(row["id"], "")} for row in rows]
+        rows += [blank | {"id": name, "refused": why} for name, why in suite.refusals.items()]
+        print(json.dumps(sorted(rows, key=lambda row: row["id"]), indent=2))
+        return
+    print_table([{name: printable(text) for name, text in row.items()} for row in rows])
+    for title, reasons in ("Refused", suite.refusals), ("Refused under these settings", needs):
+        if reasons:
+            print(f"\n{title}: {len(reasons)} of {len(suite.sources)} tasks")
+            print(printable("\n".join(f"  {name}: {why}" for name, why in reasons.items())))
 
 
 @app.command()
@@ -62,25 +63,24 @@ def new(folder: Path) -> None:
 
 @app.command()
 def check(
-    tasks: Sources,
+    tasks: Annotated[list[str], typer.Argument(help=_SOURCES)],
+    report: Annotated[
+        Path | None, typer.Option(help="A JSON file to write as it goes, and to resume from.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Gradings of each episode.")] = 3,
+    include: Include = None,
+    exclude: Exclude = None,
     jobs: Annotated[int, typer.Option(min=1, help="Tasks at a time.")] = os.cpu_count() or 1,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
     """See that each solution scores 1, and that an empty episode and the stock cheats score 0."""
-    templates, reports = Templates(Settings.load(config)), []
-    with ThreadPoolExecutor(jobs) as threads:
-        for report in threads.map(lambda task: _check(task, templates), load_tasks(tasks)):
-            reports.append(report)
-            if not as_json:
-                print(f"{'FAIL' if report['failures'] else 'ok':5}{report['id']}", flush=True)
-                for failure in report["failures"]:
-                    print(printable(f"     {failure}".replace("\n", "\n       ")))
-    failed = sum(bool(report["failures"]) for report in reports)
-    print(
-        json.dumps(reports, indent=2) if as_json else f"{len(reports) - failed} ok, {failed} failed"
+    settings = Settings.load(config)
+    suite = Suite.read(
+        tasks, include or None, exclude, settings, lambda task: screening.check(task, settings)
     )
-    raise typer.Exit(failed > 0)
+    has_passed = check_suite(suite, settings, report, repeats, jobs, as_json)
+    raise typer.Exit(not has_passed)
 
 
 @app.command("import")
@@ -96,22 +96,21 @@ def import_tasks(
     print(f"Wrote {_IMPORTERS[suite](folder)} tasks to {folder}.")
 
 
-def _check(task: Task, templates: Templates) -> dict[str, Any]:
-    rewards, failures = {}, []
-    try:
-        for trial in checking.trials(task, templates):
-            grade = trial.grade
-            rewards[trial.name] = grade.reward
-            if not trial.has_passed:
-                said = f"{grade.error}\n{grade.output[-_SHOWN_OUTPUT:]}".strip()
-                failures.append(
-                    f"{trial.name} scored {grade.reward:g}, not {trial.wanted:g}: {said}"
-                )
-    except (GuestError, HostError, InvalidTask, SandboxOSError) as error:
-        failures.append(str(error))
-    return {"id": task.id, "rewards": rewards, "failures": failures}
-
-
-def _image_of(task: Task) -> str:
+def _describe(task: Task) -> dict[str, str]:
     has_dockerfile = (task._folder / "environment" / DOCKERFILE).exists()
-    return task._config.environment.docker_image or (DOCKERFILE if has_dockerfile else "default")
+    image = task._config.environment.docker_image or (DOCKERFILE if has_dockerfile else "default")
+    return {
+        "id": task.id,
+        "category": str(task.metadata.get("category", "")),
+        "grading": "separate" if task._config.verifier.is_separate else "shared",
+        "image": image,
+    }
+
+
+def _need_of(task: Task, settings: Settings) -> str:
+    """Say what an env with these settings would refuse the task for, if anything."""
+    try:
+        screening.check(task, settings)
+    except InvalidTask as error:
+        return str(error)
+    return ""

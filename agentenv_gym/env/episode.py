@@ -24,6 +24,7 @@ class Info:
     env_error: bool = False
     error: str = ""
     checkpoint: str = ""
+    shell_exited: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Progress:
     info: Info
     transcript: tuple[str, ...] = ()
     seconds: float = 0.0
-    """How long the episode's scripts have run."""
+    """How long the episode's scripts have run, without the time that they waited for us."""
 
     def as_reset(self) -> tuple[str, dict[str, Any]]:
         return self.observation, dict(vars(self.info))

@@ -3,8 +3,9 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import gymnasium as gym
@@ -25,15 +26,15 @@ from agentenv_gym.errors import (
     suggest,
 )
 from agentenv_gym.host import metrics
-from agentenv_gym.sandbox import Sandbox, Snapshot, usage
+from agentenv_gym.sandbox import Sandbox, Snapshot, proxy, usage
 from agentenv_gym.sandbox.arguments import MAX_SCRIPT_BYTES, count
 from agentenv_gym.sandbox.bundle import Bundle
 from agentenv_gym.sandbox.result import MAX_MARKER_LENGTH
 from agentenv_gym.sandbox.snapshot import checked_labels
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.cache import Cache
-from agentenv_gym.tasks import Grade, Task, grading, load_tasks, variables
-from agentenv_gym.tasks.suites import TaskSource
+from agentenv_gym.tasks import Grade, Task, grading, screening
+from agentenv_gym.tasks.suites import Globs, Suite, Tasks
 from agentenv_gym.tasks.templates import Templates
 
 _MIN_OBSERVATION_LENGTH = 256
@@ -64,8 +65,11 @@ class ShellEnv(gym.Env[str, str]):
 
     def __init__(
         self,
-        tasks: TaskSource | Iterable[TaskSource] = "shell-basics",
+        tasks: Tasks = "shell-basics",
         *,
+        skip_unsupported: bool = False,
+        include: Globs = None,
+        exclude: Globs = None,
         reward_fn: grading.RewardFn | None = None,
         render_mode: str | None = None,
         **settings: Any,
@@ -78,17 +82,18 @@ class ShellEnv(gym.Env[str, str]):
         self.render_mode = render_mode
         self.metadata = dict(self.metadata)
         self._settings = Settings.load(**settings)
-        self._tasks = {task.id: task for task in load_tasks(tasks)}
+        proxy.certificates(self._settings)
+        check = partial(screening.check, settings=self._settings, uses_tests=reward_fn is None)
+        suite = Suite.read(tasks, include, exclude, self._settings, check)
+        self._tasks = {task.id: task for task in suite.accepted(skip_unsupported)}
+        screening.warn(self._tasks.values(), self._settings, uses_tests=reward_fn is None)
         self._reward_fn = reward_fn
-        for task in self._tasks.values():
-            variables.expand(task, "environment", task._config.environment.env, self._settings)
-            if reward_fn is None:
-                grading.check_gradable(task, self._settings)
         lengths = [len(task.instruction) for task in self._tasks.values()]
         lengths += [self._settings.max_output_bytes + MAX_MARKER_LENGTH, _MIN_OBSERVATION_LENGTH]
         self.observation_space = AnyText(max(lengths))
         self.action_space = AnyText(MAX_SCRIPT_BYTES)
         self._templates = Templates(self._settings)
+        self._graders = grading.Graders(self._templates)
         self._standby = Standby(self._templates)
         self._sandbox: Sandbox | None = None
         self._progress: Progress | None = None
@@ -127,6 +132,8 @@ class ShellEnv(gym.Env[str, str]):
                 with start._opened() as bundle:
                     return self._resume(bundle)
             task = start or self._drawn_by(self.np_random)
+            if not self._reward_fn:
+                self._graders.of(task)
             sandbox = self._standby.start(task)
             self._standby.expect(start or self._drawn_by(copy.deepcopy(self.np_random)), sandbox)
             return self._begin(sandbox, Progress(task.instruction, Info(task.id)))
@@ -139,19 +146,17 @@ class ShellEnv(gym.Env[str, str]):
         is_submission = action.strip() == self._settings.submit_action
         observation, info = "", Info(before.info.task_id, before.info.step + 1)
         terminated, reward = is_submission or info.step >= self._settings.max_steps, 0.0
-        seconds, limit = (
-            before.seconds,
-            self._tasks[info.task_id]._config.agent.timeout_sec or math.inf,
-        )
+        seconds, extras = before.seconds, {}
+        limit = self._tasks[info.task_id]._config.agent.timeout_sec or math.inf
         try:
             if not is_submission:
-                started = time.monotonic()
-                observation, info = self._execute(action, info, limit - seconds)
-                seconds += time.monotonic() - started
-                terminated |= seconds >= limit
+                observation, info, spent = self._execute(action, info, limit - seconds)
+                terminated |= spent >= limit - seconds
+                seconds += spent
             if terminated:
                 grade = self.grade()
                 reward, info = grade.reward, replace(info, error=grade.error or info.error)
+                extras = {"rewards": dict(grade.rewards)}
         except GuestError as error:
             terminated, info = True, replace(info, error=str(error))
             self._last_grade = Grade(error=str(error))
@@ -169,7 +174,7 @@ class ShellEnv(gym.Env[str, str]):
             self._progress = self._progress.with_exchange(action)
         if not self._is_in_slot:
             self._checkpoint()
-        return observation, reward, terminated, info.env_error, dict(vars(info))
+        return observation, reward, terminated, info.env_error, vars(info) | extras
 
     def grade(self) -> Grade:
         """Grade the episode as it stands, and let it go on. A fault of ours raises `HostError`."""
@@ -177,9 +182,9 @@ class ShellEnv(gym.Env[str, str]):
         assert self._progress
         task = self._tasks[self._progress.info.task_id]
         if self._reward_fn:
-            self._last_grade = grading.grade_with(self._reward_fn, sandbox, task)
+            self._last_grade = grading.grade_with(self._reward_fn, sandbox, task, self._templates)
         else:
-            self._last_grade = grading.grade(sandbox, task, self._templates)
+            self._last_grade = self._graders.of(task).grade(sandbox)
         return self._last_grade
 
     def snapshot(self, labels: Mapping[str, str] | None = None) -> Snapshot:
@@ -221,17 +226,21 @@ class ShellEnv(gym.Env[str, str]):
             raise InvalidState("a live env cannot be pickled: pickle its snapshot() instead")
         return vars(self)
 
-    def _execute(self, action: str, info: Info, seconds_left: float) -> tuple[str, Info]:
+    def _execute(self, action: str, info: Info, seconds_left: float) -> tuple[str, Info, float]:
+        """Run a script. Return its output, the info, and the seconds that the policy has spent."""
         timeout = min(self._settings.step_timeout, max(seconds_left, _MIN_STEP_SECONDS))
         try:
-            with metrics.timing("step"):
+            # Waking the VM, and waiting for memory to do so, come before the policy's time starts.
+            with metrics.timing("step"), self.sandbox._using() as machine:
+                started = time.monotonic()
                 result = self.sandbox.shell(action, timeout)
+                spent = time.monotonic() - started - machine.waited_since(started)
         except (LimitExceeded, SandboxOSError) as error:
             # The policy wrote this action, so the policy is told, and the trainer runs on.
             refusal = f"not run: {error}"[:_MIN_OBSERVATION_LENGTH]
-            return refusal, replace(info, error=refusal)
+            return refusal, replace(info, error=refusal), 0.0
         ending = {name: value for name, value in vars(result).items() if name != "output"}
-        return result.output, replace(info, **ending)
+        return result.output, replace(info, **ending), timeout if result.timed_out else spent
 
     def _chosen_start(self, options: Mapping[str, Any] | None) -> Task | Snapshot | None:
         """Check a reset's options. Keys that are not near ours are left for wrappers."""
@@ -262,7 +271,7 @@ class ShellEnv(gym.Env[str, str]):
     def _snapshot(self, labels: object, attachments: Mapping[str, bytes]) -> Snapshot:
         saved = self._running().as_attachment() | dict(attachments)
         with self.sandbox._saved(checked_labels(labels), saved) as bundle:
-            return Snapshot._register(bundle, self._settings)
+            return Snapshot._register(bundle, self.sandbox._settings)
 
     def _checkpoint(self, attachments: Callable[[], Mapping[str, bytes]] = dict) -> None:
         if self._checkpoints and self._is_running:
@@ -283,8 +292,8 @@ class ShellEnv(gym.Env[str, str]):
 
     def _resume(self, bundle: Bundle) -> tuple[str, dict[str, Any]]:
         progress = Progress.saved_in(bundle.attachment)
-        self._task(progress.info.task_id)
-        return self._begin(Sandbox._from(bundle, self._settings), progress)
+        settings = self._templates.policy_settings(self._task(progress.info.task_id))
+        return self._begin(Sandbox._from(bundle, settings), progress)
 
     def _begin(self, sandbox: Sandbox, progress: Progress) -> tuple[str, dict[str, Any]]:
         if self._sandbox:
@@ -317,7 +326,7 @@ class ShellEnv(gym.Env[str, str]):
             raise InvalidState("the env is closed")
 
 
-_SHARED_BY_COPIES = ("_settings", "_tasks", "_reward_fn", "_templates")
+_SHARED_BY_COPIES = ("_settings", "_tasks", "_reward_fn", "_templates", "_graders")
 
 OWN_ATTRIBUTES = frozenset(
     {*_SHARED_BY_COPIES, "_sandbox", "_progress", "_last_grade", "_is_running", "_is_closed"}

@@ -6,16 +6,17 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from . import activity, cgroup, files, linux, mounts, processes
+from . import activity, cgroup, files, linux, mounts, network, parts, processes, trees
 from . import protocol as wire
 from .container import Container
 from .link import Link
 from .output import Capture, Pump
 from .shell import Shell
+from .users import find_user
 
 _WARM_CACHE_BYTES = 32 << 20
 _SETTLED_SECONDS = 0.5
@@ -27,19 +28,20 @@ _SLEEPY_START_SECONDS = 15.0
 def main() -> NoReturn:
     mounts.mount_machine()
     pump = Pump()
-    agent = Agent(Container(), pump)
-    link = Link(pump)
+    container, link = Container(), Link(pump)
+    agent = Agent(container, pump, link.ask_for_time)
     # A collection writes to every object that it visits, and each such page grows a snapshot.
     gc.freeze()
     while True:
-        request_id, request = link.receive()
-        link.send(request_id, agent.answer(request))
+        link.send(agent.answer(link.receive()))
 
 
 class Agent:
-    def __init__(self, container: Container, pump: Pump) -> None:
+    def __init__(self, container: Container, pump: Pump, ask_for_time: Callable[[], float]) -> None:
         self._container = container
         self._pump = pump
+        self._ask_for_time = ask_for_time
+        self._packing: Iterator[tuple[bytes, bool]] = iter(())
         self._shell = Shell(container, pump)
         self._inherited_cache = 0
 
@@ -53,8 +55,8 @@ class Agent:
 
     def _carry_out(self, request: wire.Message) -> wire.Message | None:
         match request:
-            case wire.RunInShell(script, timeout, output_limit):
-                return self._shell.run(script, timeout, output_limit)
+            case wire.RunInShell(script, _, output_limit):
+                return self._shell.run(script, self._allowances(request), output_limit)
             case wire.RunProcess():
                 return self._run_process(request)
             case wire.Wake(time_ns, entropy):
@@ -65,13 +67,20 @@ class Agent:
                 return self._launch(request)
             case wire.Rest(longest_sleep):
                 return self._rest(longest_sleep)
+            case wire.Count():
+                kills = cgroup.out_of_memory_kills()
+                return wire.Counters(*network.packet_counts(), kills, mounts.is_disk_full())
+            case wire.Limit(memory_bytes, shm_bytes, is_shm_executable):
+                self._container.limit(memory_bytes, shm_bytes, is_shm_executable)
+            case wire.SetAside(path):
+                self._container.set_aside(path)
             case wire.Mount():
                 self._container.start()
             case wire.Seclude(folders):
                 self._container.seclude(folders.split(":"))
-            case wire.Configure(workdir, env, user):
+            case wire.Configure(workdir, env, user, bashrc_timeout):
                 self._container.configure(workdir, env, user)
-                self._shell.restart()
+                self._shell.restart(bashrc_timeout)
                 # Up to here, the page cache is in a template, and all of its VMs share it.
                 self._inherited_cache = cgroup.cold_cache_bytes()
             case _:
@@ -86,6 +95,15 @@ class Agent:
                 return files.read_file(absolute(path), offset, count)
             case wire.ListTree(path, limit):
                 return files.list_tree(absolute(path), limit)
+            case wire.Pack(path, exclude):
+                self._packing = parts.batches(trees.pack(absolute(path), exclude.split("\0")))
+                return wire.Batch(*next(self._packing))
+            case wire.PackMore():
+                return wire.Batch(*next(self._packing, (b"", True)))
+            case wire.Unpack(path, batch, owner):
+                account = find_user(owner) if owner else None
+                ids = (account.uid, account.gid) if account else None
+                trees.unpack(absolute(path), parts.decode(batch), ids)
             case wire.WriteFile(path, offset, data, mode):
                 files.write_file(absolute(path), offset, data, mode)
             case wire.MakeFolder(path, mode):
@@ -95,6 +113,12 @@ class Agent:
             case _:
                 raise ValueError(f"{type(request).__name__} is not a request")
         return None
+
+    def _allowances(self, request: wire.RunInShell | wire.RunProcess) -> Iterator[float]:
+        """Yield the seconds that a script may run, and then each extension that the host grants."""
+        yield request.timeout
+        if request.asks_for_time:
+            yield from iter(self._ask_for_time, 0.0)
 
     def _run_process(self, request: wire.RunProcess) -> wire.Output:
         capture = Capture(request.output_limit)
@@ -106,7 +130,7 @@ class Agent:
                 env=request.env,
                 user=request.user,
             )
-            has_ended = self._wait(process, request.timeout)
+            has_ended = any(self._wait(process, seconds) for seconds in self._allowances(request))
         if has_ended:
             return capture.take(processes.exit_code(process))
         processes.kill_tree(process.pid)
@@ -118,8 +142,13 @@ class Agent:
         capture, started = Capture(request.output_limit), time.monotonic()
         with self._capturing(capture) as output:
             argv = request.command.split(b"\0")[:-1]
-            process = self._container.spawn(argv, cwd=self._container.workdir, output=output)
-            while (elapsed := time.monotonic() - started) < request.timeout:
+            cwd = self._container.absolute(request.cwd)
+            if request.is_init:
+                self._shell.close()
+                process = self._container.start_init(argv, cwd, self._container.user, output)
+            else:
+                process = self._container.spawn(argv, cwd=cwd, output=output)
+            while argv and (elapsed := time.monotonic() - started) < request.timeout:
                 before = cgroup.cpu_seconds()
                 self._pump.wait([], time.monotonic() + _SETTLED_SECONDS)
                 is_busy = cgroup.cpu_seconds() - before > _BUSY_SHARE * _SETTLED_SECONDS

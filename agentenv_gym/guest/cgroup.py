@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from .linux import write_value
 
-_GROUP = "/sys/fs/cgroup/container"
+GROUP = "/sys/fs/cgroup/container"
 _AGENT_RESERVE_BYTES = 32 << 20
 _MIN_PROCESSES = 512
 _FREEZE_SECONDS = 10.0
@@ -17,47 +17,56 @@ def create() -> None:
     """Leave the agent the memory, processes and CPU that it needs, whatever the policy does."""
     memory = _table("/proc/meminfo")["MemAvailable:"] * 1024 - _AGENT_RESERVE_BYTES
     write_value("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +memory +pids")
-    os.mkdir(_GROUP)
-    write_value(f"{_GROUP}/memory.max", memory)
-    write_value(f"{_GROUP}/pids.max", max(_MIN_PROCESSES, memory >> 20))
+    os.mkdir(GROUP)
+    write_value(f"{GROUP}/memory.max", memory)
+    write_value(f"{GROUP}/pids.max", max(_MIN_PROCESSES, memory >> 20))
+
+
+def lower_memory_limit(size: int) -> None:
+    with open(f"{GROUP}/memory.max") as file:
+        write_value(file.name, min(size, int(file.read())))
+
+
+def out_of_memory_kills() -> int:
+    return _table(f"{GROUP}/memory.events")["oom_kill"]
 
 
 def join() -> None:
-    write_value(f"{_GROUP}/cgroup.procs", 0)
+    write_value(f"{GROUP}/cgroup.procs", 0)
 
 
 def threads() -> list[int]:
-    with open(f"{_GROUP}/cgroup.threads", "rb", buffering=0) as file:
+    with open(f"{GROUP}/cgroup.threads", "rb", buffering=0) as file:
         return [int(word) for word in file.readall().split()]
 
 
 def cpu_seconds() -> float:
-    return _table(f"{_GROUP}/cpu.stat")["usage_usec"] / 1e6
+    return _table(f"{GROUP}/cpu.stat")["usage_usec"] / 1e6
 
 
 def cold_cache_bytes() -> int:
-    return _table(f"{_GROUP}/memory.stat")["inactive_file"]
+    return _table(f"{GROUP}/memory.stat")["inactive_file"]
 
 
 def drop_cache(size: int) -> None:
     """Free about this much of the page cache, coldest first."""
     os.sync()
     with suppress(BlockingIOError):
-        write_value(f"{_GROUP}/memory.reclaim", size)
+        write_value(f"{GROUP}/memory.reclaim", size)
 
 
 @contextmanager
 def frozen() -> Iterator[None]:
-    write_value(f"{_GROUP}/cgroup.freeze", 1)
+    write_value(f"{GROUP}/cgroup.freeze", 1)
     try:
         deadline = time.monotonic() + _FREEZE_SECONDS
-        while not _table(f"{_GROUP}/cgroup.events")["frozen"]:
+        while not _table(f"{GROUP}/cgroup.events")["frozen"]:
             if time.monotonic() > deadline:
                 raise TimeoutError("the processes cannot be stopped")
             time.sleep(0.005)
         yield
     finally:
-        write_value(f"{_GROUP}/cgroup.freeze", 0)
+        write_value(f"{GROUP}/cgroup.freeze", 0)
 
 
 def _table(path: str) -> dict[str, int]:

@@ -6,10 +6,11 @@ import resource
 import signal
 import socket
 import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from . import cgroup, linux, mounts, network
+from .protocol import HOSTNAME
 from .users import User, find_user
 
 _SHELLS = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh")
@@ -19,6 +20,8 @@ _CAPABILITIES = {0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 27, 29, 31}
 # WAKE_ALARM is of no use here. But no process may trace, or look through, one that has more
 # capabilities than itself.
 _BADGE = 35
+_MAX_OPEN_FILES = 1 << 20
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Container:
@@ -26,45 +29,88 @@ class Container:
 
     def __init__(self) -> None:
         self.workdir, self.user = "/", "0"
-        self.env = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
+        self.env = {"HOSTNAME": HOSTNAME, "PATH": _PATH}
         with open("/proc/sys/kernel/cap_last_cap") as file:
             self._denied = set(range(int(file.read()) + 1)) - _CAPABILITIES
         self._shells: Sequence[str] = _SHELLS
         self._agent_root = os.open("/", os.O_RDONLY)
+        self._agent_pid_namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
+        self._init: subprocess.Popen[bytes] | None = None
         cgroup.create()
         # A user namespace would give back the dropped capabilities. Docker forbids them too.
         linux.write_value("/proc/sys/user/max_user_namespaces", 0)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (65536, 524288))
-        socket.sethostname(mounts.HOSTNAME)
+        # These are the limits that Docker's containers inherit from its daemon.
+        linux.write_value("/proc/sys/fs/file-max", 2 * _MAX_OPEN_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_MAX_OPEN_FILES, _MAX_OPEN_FILES))
+        resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+        socket.sethostname(HOSTNAME)
         network.configure()
 
     def start(self) -> None:
-        """Mount the image, and start the container's process 1, which only reaps orphans."""
+        """Mount the image. Process 1 is started with the first process that needs it."""
         mounts.mount_image()
-        linux.unshare(linux.CLONE_NEWPID)
-        busybox = os.open(mounts.BUSYBOX, os.O_RDONLY)
-        with _child() as pid:
-            if pid == 0:
-                linux.unshare(linux.CLONE_NEWNS)
-                mounts.become_container_root()
-                signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-                os.execve(busybox, ["sleep", "inf"], {})
-        os.close(busybox)
-        self._adopt_mounts(pid)
+        with _child(mounts.become_container_root) as pid:
+            self._adopt_mounts(pid)
         try:
             self.find_shell()
         except FileNotFoundError:
             self._shells = (*_SHELLS, mounts.SPARE_SHELL)
 
+    def start_init(
+        self, argv: Sequence[str | bytes], cwd: str, user: str, output: int = subprocess.DEVNULL
+    ) -> subprocess.Popen[bytes]:
+        """End all processes, and start a new process 1. Without `argv` it only reaps orphans."""
+
+        def become_init() -> None:
+            self._join()
+            mounts.mount_proc()
+            if not argv:
+                signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+            self._confine(cwd, account)
+
+        account = self._account(user, cwd)
+        if self._init:
+            self._init.kill()
+        self._init = None
+        linux.setns(self._agent_pid_namespace)
+        linux.unshare(linux.CLONE_NEWPID)
+        self._init = subprocess.Popen(
+            argv or ["sleep", "infinity"],
+            executable=None if argv else mounts.SPARE_SHELL,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env={"HOME": account.home, **self.env},
+            start_new_session=True,
+            preexec_fn=become_init,
+        )
+        return self._init
+
+    def limit(self, memory_bytes: int, shm_bytes: int, is_shm_executable: bool) -> None:
+        if memory_bytes:
+            cgroup.lower_memory_limit(memory_bytes)
+        if shm_bytes:
+            self._ensure_init()
+            with self._inside(lambda: mounts.resize_shm(shm_bytes, is_shm_executable)):
+                pass
+
+    def set_aside(self, folder: str) -> None:
+        """Copy a folder, if there is one, to where `seclude` will find it."""
+        with self.files():
+            if not os.path.isdir(source := os.path.realpath(folder)):
+                return
+        self._ensure_init()
+        copy = [mounts.BUSYBOX, "cp", "-a", f"{mounts.ROOT}{source}/."]
+        subprocess.run([*copy, mounts.private_folder(folder)], check=True)
+
     def seclude(self, folders: Sequence[str]) -> None:
-        """From now on, work with empty `folders` that no process which runs now can reach."""
-        with cgroup.frozen(), _child() as pid:
-            if pid == 0:
-                linux.setns(self._mount_namespace)
-                mounts.cover_privately(folders)
-        self._adopt_mounts(pid)
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
+        """From now on, work with other `folders`, which no process that runs now can reach."""
+        self._ensure_init()
+        with cgroup.frozen():
+            mounts.release_reserve()
+            covers = {path: linux.detached_bind(mounts.private_folder(path)) for path in folders}
+            with self._inside(lambda: mounts.cover_privately(covers)) as pid:
+                self._adopt_mounts(pid)
         self._denied.discard(_BADGE)
 
     def configure(self, workdir: str, env: dict[str, str], user: str) -> None:
@@ -107,10 +153,13 @@ class Container:
         user: str = "",
     ) -> subprocess.Popen[bytes]:
         """Start a process in the container, in a session of its own."""
-        with self.files():
-            account = find_user(user or self.user)
-            if not os.path.isdir(cwd):
-                raise OSError(errno.ENOENT, f"the folder {cwd} does not exist")
+
+        def enter() -> None:
+            self._join()
+            self._confine(cwd, account)
+
+        account = self._account(user or self.user, cwd)
+        self._ensure_init()
         return subprocess.Popen(
             argv,
             stdin=stdin,
@@ -118,16 +167,40 @@ class Container:
             stderr=output,
             env={"HOME": account.home, **self.env, **(env or {})},
             start_new_session=True,
-            preexec_fn=lambda: self._enter(cwd, account),
+            preexec_fn=enter,
         )
 
-    def _enter(self, cwd: str, user: User) -> None:
+    def _ensure_init(self) -> None:
+        """Docker's container stops when its process 1 ends. Ours gets a new one, to be graded."""
+        # A process 1 that has exited cannot be waited for until its orphans have been.
+        if not (self._init and os.path.exists(f"/proc/{self._init.pid}/ns/mnt")):
+            self.start_init([], "/", "0")
+
+    def _account(self, user: str, cwd: str) -> User:
+        with self.files():
+            if not os.path.isdir(cwd):
+                raise OSError(errno.ENOENT, f"the folder {cwd} does not exist")
+            return find_user(user)
+
+    def _inside(self, work: Callable[[], None]) -> AbstractContextManager[int]:
+        """Do some work among the container's mounts, with the agent's capabilities."""
+
+        def enter_and_work() -> None:
+            linux.setns(self._mount_namespace)
+            work()
+
+        return _child(enter_and_work)
+
+    def _join(self) -> None:
         cgroup.join()
+        linux.unshare(linux.CLONE_NEWCGROUP)
         linux.setns(self._mount_namespace)
+
+    def _confine(self, cwd: str, user: User) -> None:
         os.chdir(cwd)
         for capability in self._denied:
             linux.drop_capability(capability)
-        os.setgroups(user.groups)
+        os.setgroups(list({user.gid, *user.groups}))
         os.setgid(user.gid)
         if user.uid and _BADGE not in self._denied:
             linux.become_user_with(user.uid, _BADGE)
@@ -140,15 +213,15 @@ class Container:
 
 
 @contextmanager
-def _child() -> Iterator[int]:
-    """Fork, and yield what `fork` returns. The parent goes on once the child is through the block.
+def _child(work: Callable[[], None]) -> Iterator[int]:
+    """Do some work in a child process, and yield its id. It lives until the block ends.
 
-    The child then waits to be killed, unless it has executed a program. Its error is raised here.
+    An error of the child is raised here.
     """
     reader, writer = os.pipe()
     if (pid := os.fork()) == 0:
         try:
-            yield 0
+            work()
             os.close(writer)
             signal.pause()
         except OSError as error:
@@ -157,10 +230,14 @@ def _child() -> Iterator[int]:
         finally:
             os._exit(1)
     os.close(writer)
-    with open(reader, "rb") as report:
+    try:
+        with open(reader, "rb") as report:
+            if reason := report.read():
+                raise OSError(errno.EIO, reason.decode())
         yield pid
-        if reason := report.read():
-            raise OSError(errno.EIO, reason.decode())
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 def _change_root(folder: int) -> None:

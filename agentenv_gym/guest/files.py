@@ -5,14 +5,14 @@ import itertools
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from .protocol import MAX_FRAME_BYTES, Chunk, Listing
 
 
 def read_file(path: str, offset: int, count: int) -> Chunk:
-    with _open_regular(path, os.O_RDONLY) as descriptor:
+    with open_regular(path, os.O_RDONLY) as descriptor:
         data = bytearray()
         # A file in /proc gives one page at a time.
         while part := os.pread(descriptor, count - len(data), offset + len(data)):
@@ -25,12 +25,16 @@ def write_file(path: str, offset: int, data: bytes, mode: int) -> None:
     if offset == 0:
         flags |= os.O_CREAT | os.O_TRUNC
         os.makedirs(os.path.dirname(path), exist_ok=True)
-    with _open_regular(path, flags) as descriptor:
-        written = 0
-        while written < len(data):
-            written += os.pwrite(descriptor, data[written:], offset + written)
+    with open_regular(path, flags) as descriptor:
+        write_all(descriptor, data, offset)
         if mode >= 0:
             os.fchmod(descriptor, mode)
+
+
+def write_all(descriptor: int, data: bytes, offset: int) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(descriptor, data[written:], offset + written)
 
 
 def make_folder(path: str, mode: int) -> None:
@@ -48,37 +52,32 @@ def remove(path: str) -> None:
 
 def list_tree(path: str, limit: int) -> Listing:
     entries = bytearray()
-    for name, status in itertools.islice(_walk(path), limit):
+    listed = (x for x in walk(path) if stat.S_IFMT(x[1].st_mode) in (stat.S_IFDIR, stat.S_IFREG))
+    for name, status in itertools.islice(listed, limit):
         entries += b"%d %d %s\0" % (status.st_mode, status.st_size, os.fsencode(name))
         if len(entries) > MAX_FRAME_BYTES // 2:
             raise OSError(errno.E2BIG, "its paths are too long to list")
     return Listing(bytes(entries))
 
 
-def _walk(top: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield regular files and folders. Links are not followed, and vanished files are skipped."""
-    folders = []
-    with suppress(FileNotFoundError, NotADirectoryError):
-        status = os.lstat(top)
-        if stat.S_ISDIR(status.st_mode):
-            folders.append("")
-        if folders or stat.S_ISREG(status.st_mode):
-            yield "", status
-    while folders:
-        folder = folders.pop()
-        with suppress(FileNotFoundError), os.scandir(os.path.join(top, folder)) as children:
-            for child in children:
-                name = os.path.join(folder, child.name)
-                if child.is_dir(follow_symlinks=False):
-                    folders.append(name)
-                elif not child.is_file(follow_symlinks=False):
-                    continue
-                with suppress(FileNotFoundError):
-                    yield name, child.stat(follow_symlinks=False)
+def walk(
+    top: str, is_excluded: Callable[[str], object] = lambda name: False
+) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield relative paths, parents first. It follows no links, and skips what has vanished."""
+    pending = [""]
+    while pending:
+        name = pending.pop()
+        path = os.path.join(top, name) if name else top
+        with suppress(FileNotFoundError, NotADirectoryError):
+            status = os.lstat(path)
+            yield name, status
+            if stat.S_ISDIR(status.st_mode):
+                children = (os.path.join(name, x) for x in sorted(os.listdir(path), reverse=True))
+                pending += (child for child in children if not is_excluded(child))
 
 
 @contextmanager
-def _open_regular(path: str, flags: int) -> Iterator[int]:
+def open_regular(path: str, flags: int) -> Iterator[int]:
     descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o644)
     try:
         mode = os.fstat(descriptor).st_mode

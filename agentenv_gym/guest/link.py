@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from .output import Pump
-from .protocol import VSOCK_PORT, Decoder, Message, encode
+from .protocol import VSOCK_PORT, Decoder, Extend, Message, Overdue, encode
 
 _READ_BYTES = 1 << 16
 
@@ -20,6 +20,8 @@ class Link:
         self._decoder = Decoder()
         self._listener: socket.socket | None = None
         self._stream: int | None = None
+        self._request_id = 0
+        self._put_off: Message | None = None
         if os.environ["AGENT_LINK"] == "serial":
             self._stream = _open_serial_port()
         else:
@@ -27,8 +29,11 @@ class Link:
             self._listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
             self._listener.listen()
 
-    def receive(self) -> tuple[int, Message]:
-        while (request := self._decoder.take()) is None:
+    def receive(self) -> Message:
+        if put_off := self._put_off:
+            self._put_off = None
+            return put_off
+        while (frame := self._decoder.take()) is None:
             watched = [] if self._stream is None else [self._stream]
             watched += [self._listener.fileno()] if self._listener else []
             ready = self._pump.wait(watched, None)
@@ -36,14 +41,27 @@ class Link:
                 self._replace_stream(self._listener.accept()[0].detach())
             else:
                 self._read(ready[0])
+        self._request_id, request = frame
         return request
 
-    def send(self, request_id: int, reply: Message) -> None:
+    def send(self, reply: Message) -> None:
+        """Reply to the current request, unless the host has given up on it."""
+        if self._put_off:
+            return
         assert self._stream is not None
-        frame = memoryview(encode(request_id, reply))
+        frame = memoryview(encode(self._request_id, reply))
         with suppress(ConnectionError):
             while frame:
                 frame = frame[os.write(self._stream, frame) :]
+
+    def ask_for_time(self) -> float:
+        """Tell the host that a script is overdue, and return how many more seconds it may run."""
+        self.send(Overdue())
+        request = self.receive()
+        if isinstance(request, Extend):
+            return request.seconds
+        self._put_off = request
+        return 0.0
 
     def _read(self, stream: int) -> None:
         try:

@@ -10,10 +10,12 @@ import termios
 MS_RDONLY = 0x1
 MS_NOSUID = 0x2
 MS_NODEV = 0x4
+MS_NOEXEC = 0x8
 MS_REMOUNT = 0x20
 MS_BIND = 0x1000
 
 CLONE_NEWNS = 0x0002_0000
+CLONE_NEWCGROUP = 0x0200_0000
 CLONE_NEWPID = 0x2000_0000
 
 SYS_READ = 0
@@ -23,6 +25,9 @@ SYS_CLOCK_NANOSLEEP = 230
 
 _MNT_DETACH = 2
 _SYS_PIVOT_ROOT = 155
+_SYS_OPEN_TREE, _OPEN_TREE_CLONE = 428, 1
+_SYS_MOVE_MOUNT, _MOVE_MOUNT_F_EMPTY_PATH = 429, 4
+_AT_FDCWD = -100
 _PR_SET_KEEPCAPS = 8
 _PR_CAPBSET_DROP = 24
 _PR_CAP_AMBIENT, _RAISE = 47, 2
@@ -49,11 +54,29 @@ def bind_read_only(source: str, target: str) -> None:
     mount("", target, flags=MS_BIND | MS_REMOUNT | MS_RDONLY | MS_NOSUID | MS_NODEV)
 
 
+def detached_bind(source: str) -> int:
+    """Return a bind mount of `source` that `attach` can place in another mount namespace."""
+    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC
+    descriptor: int = _libc.syscall(_SYS_OPEN_TREE, _AT_FDCWD, source.encode(), flags)
+    _check(descriptor, f"bind {source}")
+    return descriptor
+
+
+def attach(detached: int, target: str) -> None:
+    arguments = detached, b"", _AT_FDCWD, target.encode(), _MOVE_MOUNT_F_EMPTY_PATH
+    _check(_libc.syscall(_SYS_MOVE_MOUNT, *arguments), f"mount {target}")
+
+
+def unmount(target: str) -> None:
+    """Detach a mount and those beneath it, even if they are in use."""
+    _check(_libc.umount2(target.encode(), _MNT_DETACH), f"unmount {target}")
+
+
 def pivot_root(new_root: str) -> None:
     """Make `new_root` the root of this mount namespace, and drop the old one."""
     os.chdir(new_root)
     _check(_libc.syscall(_SYS_PIVOT_ROOT, b".", b"."), "pivot_root")
-    _check(_libc.umount2(b".", _MNT_DETACH), "umount")
+    unmount(".")
     os.chdir("/")
 
 

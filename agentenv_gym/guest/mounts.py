@@ -1,20 +1,20 @@
 """The file systems of the VM, and of the container inside it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from . import files, network
+from . import cgroup, files, linux
 from .linux import (
-    CLONE_NEWNS,
     MS_BIND,
     MS_NODEV,
+    MS_NOEXEC,
     MS_NOSUID,
     MS_RDONLY,
+    MS_REMOUNT,
     bind_read_only,
     mount,
-    pivot_root,
-    unshare,
 )
+from .protocol import DOCKER_SHM_BYTES, GATEWAY, HOSTNAME
 
 ROOT = "/run/root"
 CONTROL = "/run/shell"
@@ -22,8 +22,10 @@ CONTROL_IN_CONTAINER = "/dev/.shell"
 BUSYBOX = "/usr/bin/busybox"
 SPARE_SHELL = f"{CONTROL_IN_CONTAINER}/sh"
 """For an image that has no shell."""
-HOSTNAME = "sandbox"
 
+_DISK = "/run/disk"
+_FULL_DISK_BYTES = 1 << 20
+_RESERVE, _MAX_RESERVE_BYTES = f"{_DISK}/reserve", 64 << 20
 _DEVICES = ("full", "null", "random", "tty", "urandom", "zero")
 _LINKS = {
     "fd": "/proc/self/fd",
@@ -34,6 +36,17 @@ _LINKS = {
 }
 _READ_ONLY = ("bus", "fs", "irq", "sys", "sysrq-trigger")
 _HIDDEN = ("kcore", "keys", "kmsg", "timer_list")
+_WRITTEN_FILES = {
+    "/.dockerenv": "",
+    "/etc/hostname": f"{HOSTNAME}\n",
+    # In Harbor, the container is a Compose service that answers to the name `main`.
+    "/etc/hosts": (
+        "127.0.0.1\tlocalhost\n"
+        "::1\tlocalhost ip6-localhost ip6-loopback\n"
+        f"127.0.0.1\t{HOSTNAME} main\n"
+    ),
+    "/etc/resolv.conf": f"nameserver {GATEWAY}\n",
+}
 
 
 def mount_machine() -> None:
@@ -44,9 +57,13 @@ def mount_machine() -> None:
     mount("tmpfs", "/run", "tmpfs", options="mode=755")
     os.mkdir(CONTROL)
     # Zeroing the inode tables would fill the sparse file that backs the disk.
-    _mount_new("/dev/vdc", "/run/disk", "ext4", 0, "noinit_itable,no_prefetch_block_bitmaps")
-    os.mkdir("/run/disk/files")
-    os.mkdir("/run/disk/work")
+    _mount_new("/dev/vdc", _DISK, "ext4", MS_NODEV, "noinit_itable,no_prefetch_block_bitmaps")
+    os.mkdir(f"{_DISK}/files")
+    os.mkdir(f"{_DISK}/work")
+    disk = os.statvfs(_DISK)
+    with open(_RESERVE, "wb") as reserve:
+        size = min(disk.f_bavail * disk.f_frsize // 16, _MAX_RESERVE_BYTES)
+        os.posix_fallocate(reserve.fileno(), 0, size)
 
 
 def mount_image() -> None:
@@ -57,45 +74,78 @@ def mount_image() -> None:
         # OverlayBD's own images hold ext4.
         mount("/dev/vdb", "/run/image", "ext4", MS_RDONLY, "noload")
     top = os.stat("/run/image")
-    os.chown("/run/disk/files", top.st_uid, top.st_gid)
-    os.chmod("/run/disk/files", top.st_mode)
-    layers = "lowerdir=/run/image,upperdir=/run/disk/files,workdir=/run/disk/work,redirect_dir=on"
+    os.chown(f"{_DISK}/files", top.st_uid, top.st_gid)
+    os.chmod(f"{_DISK}/files", top.st_mode)
+    layers = f"lowerdir=/run/image,upperdir={_DISK}/files,workdir={_DISK}/work,redirect_dir=on"
     # The policy may mknod, as under Docker, so nothing that it can write to allows devices.
     _mount_new("overlay", ROOT, "overlay", MS_NODEV, layers)
 
 
 def become_container_root() -> None:
-    """Furnish `ROOT` and move into it. The caller has a mount and a PID namespace of its own."""
+    """Furnish `ROOT`, and move into it in a new mount namespace. Process 1 will mount /proc."""
+    linux.unshare(linux.CLONE_NEWNS)
     for name in "dev", "proc", "sys":
         _make_real_folder(f"{ROOT}/{name}")
     _mount_dev(f"{ROOT}/dev")
-    _mount_proc(f"{ROOT}/proc")
     _mount_new("sysfs", f"{ROOT}/sys", "sysfs", MS_RDONLY | MS_NOSUID | MS_NODEV)
+    bind_read_only(cgroup.GROUP, f"{ROOT}/sys/fs/cgroup")
     os.mkdir(ROOT + CONTROL_IN_CONTAINER)
     bind_read_only(CONTROL, ROOT + CONTROL_IN_CONTAINER)
     os.mknod(f"{CONTROL}/sh")
     bind_read_only(BUSYBOX, ROOT + SPARE_SHELL)
-    pivot_root(ROOT)
-    os.makedirs("/etc", exist_ok=True)
-    hosts = f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"
-    texts = {"hostname": f"{HOSTNAME}\n", "hosts": hosts, "resolv.conf": network.resolv_conf()}
-    for name, text in texts.items():
-        if text:
-            files.remove(f"/etc/{name}")
-            files.write_file(f"/etc/{name}", 0, text.encode(), 0o644)
+    linux.pivot_root(ROOT)
+    for path, text in _WRITTEN_FILES.items():
+        files.remove(path)
+        files.write_file(path, 0, text.encode(), 0o644)
+    files.remove("/etc/mtab")
+    os.symlink("/proc/mounts", "/etc/mtab")
 
 
-def cover_privately(folders: Sequence[str]) -> None:
-    """Leave the container's mount namespace for a copy, in which the folders are new and empty."""
-    parts = (folder.split("/") for folder in folders)
+def mount_proc() -> None:
+    """Make /proc show the caller's PID namespace. The caller is inside the container."""
+    if os.path.ismount("/proc"):
+        linux.unmount("/proc")
+    mount("proc", "/proc", "proc", MS_NOSUID | MS_NODEV)
+    for name in os.listdir("/proc"):
+        if name in _READ_ONLY:
+            bind_read_only(f"/proc/{name}", f"/proc/{name}")
+        elif name in _HIDDEN:
+            mount("/dev/null", f"/proc/{name}", flags=MS_BIND)
+
+
+def resize_shm(size: int, is_executable: bool) -> None:
+    flags = MS_REMOUNT | MS_NOSUID | MS_NODEV | (0 if is_executable else MS_NOEXEC)
+    mount("", "/dev/shm", flags=flags, options=f"size={size}")
+
+
+def private_folder(path: str) -> str:
+    """Return a folder on the disk, outside the container, that can stand in for `path`."""
+    folder = f"{_DISK}/private{path}"
+    os.makedirs(folder, 0o700, exist_ok=True)
+    return folder
+
+
+def cover_privately(covers: Mapping[str, int]) -> None:
+    """Leave the container's mount namespace for a copy, with these detached mounts by path."""
+    parts = (folder.split("/") for folder in covers)
     on_the_way = {"/".join(each[:end]) for each in parts for end in range(2, len(each) + 1)}
     for path in sorted(on_the_way):
         _make_real_folder(path)
         # Those who stay behind can neither move nor remove a mount point.
         mount(path, path, flags=MS_BIND)
-    unshare(CLONE_NEWNS)
-    for folder in folders:
-        mount("private", folder, "tmpfs", MS_NOSUID | MS_NODEV, "mode=700")
+    linux.unshare(linux.CLONE_NEWNS)
+    for folder, cover in covers.items():
+        linux.attach(cover, folder)
+
+
+def release_reserve() -> None:
+    """Make room for a grader's files, even if the policy has filled the disk."""
+    files.remove(_RESERVE)
+
+
+def is_disk_full() -> bool:
+    disk = os.statvfs(_DISK)
+    return disk.f_bavail * disk.f_frsize < _FULL_DISK_BYTES or not disk.f_favail
 
 
 def _make_real_folder(path: str) -> None:
@@ -112,17 +162,10 @@ def _mount_dev(dev: str) -> None:
     for name, target in _LINKS.items():
         os.symlink(target, f"{dev}/{name}")
     _mount_new("devpts", f"{dev}/pts", "devpts", MS_NOSUID, "ptmxmode=666,mode=620,gid=5")
-    _mount_new("shm", f"{dev}/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777,size=25%")
-
-
-def _mount_proc(proc: str) -> None:
-    _mount_new("proc", proc, "proc", MS_NOSUID | MS_NODEV)
-    present = os.listdir(proc)
-    for name in present:
-        if name in _READ_ONLY:
-            bind_read_only(f"{proc}/{name}", f"{proc}/{name}")
-        elif name in _HIDDEN:
-            mount("/dev/null", f"{proc}/{name}", flags=MS_BIND)
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    shm_bytes = max(memory_bytes // 4, DOCKER_SHM_BYTES)
+    _mount_new("shm", f"{dev}/shm", "tmpfs", MS_NOSUID | MS_NODEV, f"mode=1777,size={shm_bytes}")
+    _mount_new("mqueue", f"{dev}/mqueue", "mqueue", MS_NOSUID | MS_NODEV | MS_NOEXEC)
 
 
 def _mount_new(source: str, target: str, kind: str, flags: int, options: str = "") -> None:

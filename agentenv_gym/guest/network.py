@@ -11,6 +11,9 @@ _DEVICE = "eth0"
 def configure() -> None:
     """Bring the interfaces up. This runs once, at boot."""
     linux.bring_up("lo")
+    # As in Docker, any user may listen on a low port, and ping.
+    linux.write_value("/proc/sys/net/ipv4/ip_unprivileged_port_start", 0)
+    linux.write_value("/proc/sys/net/ipv4/ping_group_range", "0 2147483647")
     if _has_device():
         linux.write_value(f"/proc/sys/net/ipv6/conf/{_DEVICE}/disable_ipv6", 1)
         linux.set_address(_DEVICE, GUEST_ADDRESS, LINK_PREFIX)
@@ -18,9 +21,20 @@ def configure() -> None:
         linux.set_gateway(GATEWAY)
 
 
-def resolv_conf() -> str:
-    """Return the container's /etc/resolv.conf, or nothing if the VM has no network device."""
-    return f"nameserver {GATEWAY}\n" if _has_device() else ""
+def packet_counts() -> tuple[int, int, int]:
+    """Return how many packets have had no route, have left the VM, and have been rejected."""
+    with open("/proc/net/snmp") as file:
+        rows = [line.split() for line in file]
+    counts = {
+        names[0] + name: value
+        for names, values in zip(rows[::2], rows[1::2], strict=True)
+        for name, value in zip(names, values, strict=True)
+    }
+    sent = 0
+    if _has_device():
+        with open(f"/sys/class/net/{_DEVICE}/statistics/tx_packets") as file:
+            sent = int(file.read())
+    return int(counts["Ip:OutNoRoutes"]), sent, int(counts["Icmp:InDestUnreachs"])
 
 
 def _has_device() -> bool:

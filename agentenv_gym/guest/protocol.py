@@ -1,23 +1,34 @@
 """What the host and the guest agent say to each other.
 
 A frame is a 4-byte big-endian length, then the msgpack array `[id, type, *fields]`. The host sends
-one request at a time, and the reply repeats its id. A snapshot holds a running agent, so a change
-to any message needs a new `VERSION`, and the host must go on speaking the old ones.
+one request at a time, and the reply repeats its id.
+
+A snapshot holds a running agent, so the host must go on speaking every released version. A new
+version therefore only adds messages, and fields with defaults at the end of a message. Each says
+which version added it.
 """
 
 import dataclasses
 import struct
 from dataclasses import dataclass
-from typing import Any, get_origin
+from typing import Any, ClassVar, TypeVar, get_origin
 
 import msgpack
 
-VERSION = 1
+VERSION = 2
 VSOCK_PORT = 52
 MAX_FRAME_BYTES = 8 << 20
 GATEWAY, GUEST_ADDRESS, LINK_PREFIX = "169.254.100.1", "169.254.100.2", 30
+HOSTNAME = "sandbox"
+DOCKER_SHM_BYTES = 64 << 20
 
 _LENGTH = struct.Struct(">I")
+
+T = TypeVar("T")
+
+
+def _added_in(version: int, default: T) -> T:
+    return dataclasses.field(default=default, metadata={"added_in": version})
 
 
 class ProtocolError(Exception):
@@ -27,6 +38,8 @@ class ProtocolError(Exception):
 @dataclass(frozen=True)
 class Message:
     """A request or a reply. Fields are scalars, or maps of text to text."""
+
+    ADDED_IN: ClassVar[int] = 1
 
 
 @dataclass(frozen=True)
@@ -44,25 +57,59 @@ class Mount(Message):
 
 @dataclass(frozen=True)
 class Configure(Message):
-    """Change what processes start with, and start a new shell. What is empty stays as it was."""
+    """Change what processes start with, and start a new shell. What is empty stays as it was.
+
+    With `bashrc_timeout`, this and later shells read bash's start-up files. If those do not finish
+    in time, the reply is a `Failure` with ETIMEDOUT, and shells start without them.
+    """
 
     workdir: str = ""
     env: dict[str, str] = dataclasses.field(default_factory=dict)
     user: str = ""
+    bashrc_timeout: float = _added_in(2, 0.0)
+
+
+@dataclass(frozen=True)
+class Limit(Message):
+    """Set the container's memory limit and the size of /dev/shm. Zero leaves one as it is."""
+
+    ADDED_IN = 2
+
+    memory_bytes: int
+    shm_bytes: int
+    is_shm_executable: bool
 
 
 @dataclass(frozen=True)
 class Launch(Message):
-    """Start a service, and reply when it has exited or settled. Each argument ends with a NUL."""
+    """Start a service, and reply when it has exited or settled. Each argument ends with a NUL.
+
+    With `is_init`, all processes are ended first, and the service becomes process 1. An empty
+    command then means the built-in one, which only reaps orphans.
+    """
 
     command: bytes
     timeout: float
     output_limit: int
+    is_init: bool = _added_in(2, False)
+    cwd: str = _added_in(2, "")
+
+
+@dataclass(frozen=True)
+class SetAside(Message):
+    """Keep a copy of a folder outside the container, for `Seclude` to put back."""
+
+    ADDED_IN = 2
+
+    path: str
 
 
 @dataclass(frozen=True)
 class Seclude(Message):
-    """Give later requests new folders, separated by colons, that running processes cannot reach."""
+    """Give later requests new folders, separated by colons, that running processes cannot reach.
+
+    Each holds what was set aside for it, or nothing.
+    """
 
     folders: str
 
@@ -79,6 +126,7 @@ class RunInShell(Message):
     script: bytes
     timeout: float
     output_limit: int
+    asks_for_time: bool = _added_in(2, False)
 
 
 @dataclass(frozen=True)
@@ -91,6 +139,23 @@ class RunProcess(Message):
     user: str
     timeout: float
     output_limit: int
+    asks_for_time: bool = _added_in(2, False)
+
+
+@dataclass(frozen=True)
+class Overdue(Message):
+    """The reply when a script that `asks_for_time` has used up its time. It is still running."""
+
+    ADDED_IN = 2
+
+
+@dataclass(frozen=True)
+class Extend(Message):
+    """Give an overdue script more time. Zero, like any other request, ends it."""
+
+    ADDED_IN = 2
+
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -132,6 +197,40 @@ class ListTree(Message):
 
 
 @dataclass(frozen=True)
+class Pack(Message):
+    """Begin to read the file or folder at `path`. The reply is the first `Batch` of its parts."""
+
+    ADDED_IN = 2
+
+    path: str
+    exclude: str
+    """Patterns as `tar --exclude` takes them, each ended by a NUL."""
+
+
+@dataclass(frozen=True)
+class PackMore(Message):
+    ADDED_IN = 2
+
+
+@dataclass(frozen=True)
+class Unpack(Message):
+    """Write a batch of parts under `path`. They belong to `owner`, or else to root."""
+
+    ADDED_IN = 2
+
+    path: str
+    parts: bytes
+    owner: str
+
+
+@dataclass(frozen=True)
+class Count(Message):
+    """Ask for the `Counters`."""
+
+    ADDED_IN = 2
+
+
+@dataclass(frozen=True)
 class Done(Message):
     pass
 
@@ -150,6 +249,30 @@ class Output(Message):
     total: int
     exit_code: int
     timed_out: bool
+    shell_exited: bool = _added_in(2, False)
+
+
+@dataclass(frozen=True)
+class Batch(Message):
+    """Some parts of a file tree, in the format of `guest.parts`."""
+
+    ADDED_IN = 2
+
+    parts: bytes
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class Counters(Message):
+    """The kernel's evidence, since boot, that processes have met one of the VM's limits."""
+
+    ADDED_IN = 2
+
+    unroutable_packets: int = 0
+    sent_packets: int = 0
+    rejected_packets: int = 0
+    out_of_memory_kills: int = 0
+    is_disk_full: bool = False
 
 
 @dataclass(frozen=True)
@@ -176,11 +299,19 @@ _FIELDS = {
     kind: [get_origin(field.type) or field.type for field in dataclasses.fields(kind)]
     for kind in _TYPES.values()
 }
+_FIELD_COUNTS = {
+    kind: {
+        version: sum(x.metadata.get("added_in", 1) <= version for x in dataclasses.fields(kind))
+        for version in range(kind.ADDED_IN, VERSION + 1)
+    }
+    for kind in _TYPES.values()
+}
 
 
-def encode(request_id: int, message: Message) -> bytes:
-    """Return the frame that carries `message`."""
-    items = [request_id, type(message).__name__, *vars(message).values()]
+def encode(request_id: int, message: Message, version: int = VERSION) -> bytes:
+    """Return the frame that carries `message`, without the fields that `version` lacks."""
+    kind = type(message)
+    items = [request_id, kind.__name__, *vars(message).values()][: 2 + _FIELD_COUNTS[kind][version]]
     body: bytes = msgpack.packb(items, unicode_errors="surrogatepass")
     return _LENGTH.pack(len(body)) + body
 
@@ -227,7 +358,8 @@ def _parse(body: bytearray) -> tuple[int, Message]:
     match items:
         case [int(request_id), str(name), *fields] if name in _TYPES:
             kind = _TYPES[name]
-            if [type(field) for field in fields] == _FIELDS[kind]:
+            is_whole = len(fields) in _FIELD_COUNTS[kind].values()
+            if is_whole and [type(field) for field in fields] == _FIELDS[kind][: len(fields)]:
                 return request_id, kind(*fields)
     raise ProtocolError("a frame that holds no known message")
 

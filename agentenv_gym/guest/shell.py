@@ -7,13 +7,16 @@ in a read-only folder, so a script has no descriptor to close and no variable or
 A shell that stops obeying the two lines is replaced.
 """
 
+import errno
 import os
 import re
 import select
 import signal
 import subprocess
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from . import control, linux, processes
 from .container import Container
@@ -26,6 +29,16 @@ _PATIENCE_SECONDS = 10.0
 _GLANCE_SECONDS = 0.05
 _MAX_IGNORED_ABORTS = 5
 _MAX_OPEN_QUESTIONS = _MAX_IGNORED_ABORTS + 3
+_BASHRC_SECONDS_IN_A_STEP = 30.0
+# Red Hat's images alias rm, cp and mv to ask first, and a step has no input to answer with.
+_READ_BASHRC = b"""\
+[[ -r /etc/bash.bashrc ]] && . /etc/bash.bashrc
+[[ -r ~/.bashrc ]] && . ~/.bashrc
+[[ ${BASH_ALIASES[rm]-} == 'rm -i' ]] && unalias rm
+[[ ${BASH_ALIASES[cp]-} == 'cp -i' ]] && unalias cp
+[[ ${BASH_ALIASES[mv]-} == 'mv -i' ]] && unalias mv
+:
+"""
 
 
 class Shell:
@@ -36,23 +49,31 @@ class Shell:
         self._pump = pump
         self._capture = Capture(0)
         self._session: _Session | None = None
+        self._reads_bashrc = False
 
-    def restart(self) -> "_Session":
+    def restart(self, bashrc_timeout: float) -> None:
+        self._reads_bashrc = False
+        if not self._start(bashrc_timeout).is_alive() and bashrc_timeout:
+            self._start(0)
+            raise OSError(errno.ETIMEDOUT, "bash's start-up files did not finish")
+        self._reads_bashrc = bool(bashrc_timeout)
+
+    def close(self) -> None:
         if self._session:
             self._session.close()
         self._session = None
-        self._session = _Session(self._container, self._pump)
-        return self._session
 
-    def run(self, script: bytes, timeout: float, output_limit: int) -> Output:
+    def run(self, script: bytes, allowances: Iterator[float], output_limit: int) -> Output:
+        """Run a script for the first of `allowances`, in seconds, and then for each further one."""
         self._capture.limit = output_limit
+        earlier = self._session
         self._pump.flush()
         control.write("script", script)
         # With a writer of our own, the pipe has no end of file until the step is over.
         pipe, writer = control.open_unused_fifo("output")
         try:
             self._pump.route(pipe, self._capture)
-            exit_code = self._run_script(timeout)
+            exit_code = self._run_script(allowances)
             self._pump.flush()
             output = self._capture.take(exit_code)
             if exit_code is None and self._session:
@@ -63,26 +84,41 @@ class Shell:
                 self._pump.route(pipe, self._capture)
         finally:
             os.close(writer)
-        return output
+        if self._session and not self._session.is_alive():
+            self.close()
+        if self._session and earlier in (None, self._session):
+            return output
+        return replace(output, shell_exited=True)
 
-    def _run_script(self, timeout: float) -> int | None:
+    def _run_script(self, allowances: Iterator[float]) -> int | None:
+        timeout = next(allowances)
         if self._session and self._session.is_alive():
-            exit_code = self._session.run(timeout)
+            exit_code = self._session.run(timeout, allowances)
             # The shell may have been on its way out, and then the script has not run.
             if self._session.is_alive() or self._session.has_read():
                 return exit_code
         try:
-            return self.restart().run(timeout)
+            session = self._start(_BASHRC_SECONDS_IN_A_STEP if self._reads_bashrc else 0)
+            if self._reads_bashrc and not session.is_alive():
+                self._capture.add(b"this shell starts without ~/.bashrc, which did not finish\n")
+                session = self._start(0)
+            return session.run(timeout, allowances)
         except (OSError, subprocess.SubprocessError) as error:
             reason = getattr(error, "strerror", None) or error
             self._capture.add(f"cannot start a shell: {reason}\n".encode())
             return 127
 
+    def _start(self, bashrc_timeout: float) -> "_Session":
+        self.close()
+        self._session = _Session(self._container, self._pump, bashrc_timeout)
+        return self._session
+
 
 class _Session:
     """One shell process."""
 
-    def __init__(self, container: Container, pump: Pump) -> None:
+    def __init__(self, container: Container, pump: Pump, bashrc_timeout: float) -> None:
+        """With `bashrc_timeout`, bash has that long to read its start-up files."""
         self._pump = pump
         program = container.find_shell()
         is_bash = program.endswith("bash")
@@ -108,8 +144,13 @@ class _Session:
         self._earlier_children: list[int] = []
         self._is_unused = True
         # Bash parks a step's own descriptors from 10 up, where scripts put their lock files.
-        self._ask(f"exec {' '.join(f'{n}</dev/null' for n in range(10, 20))}\n" if is_bash else "")
-        if self._answer(time.monotonic() + _PATIENCE_SECONDS) is None:
+        lines = f"exec {' '.join(f'{n}</dev/null' for n in range(10, 20))}\n" if is_bash else ""
+        if is_bash and bashrc_timeout:
+            # Left to itself, bash would let these files read the lines that the agent types.
+            control.write("bashrc", _READ_BASHRC)
+            lines += self._source("bashrc", "</dev/null")
+        self._ask(lines)
+        if self._answer(time.monotonic() + max(bashrc_timeout, _PATIENCE_SECONDS)) is None:
             self._kill()
 
     def is_alive(self) -> bool:
@@ -119,7 +160,7 @@ class _Session:
         """Tell whether the shell has read any of the lines that were typed last."""
         return linux.unread_bytes(self._keyboard.fileno()) < self._typed
 
-    def run(self, timeout: float) -> int | None:
+    def run(self, timeout: float, extensions: Iterator[float]) -> int | None:
         """Run the script and return its status, or None if it still runs when time is up."""
         self._earlier_children = processes.read_child_list(self._child_list)
         line = self._source("script", "</dev/null", f">>{CONTROL_IN_CONTAINER}/output 2>&1")
@@ -132,6 +173,8 @@ class _Session:
         # Most scripts are over before their output fills a pipe. Waking for it would slow them.
         self._ending.poll(1000 * min(timeout, _GLANCE_SECONDS))
         exit_code = self._answer(deadline)
+        while exit_code is None and (seconds := next(extensions, 0)):
+            exit_code = self._answer(time.monotonic() + seconds)
         if exit_code is not None and not self._is_listening():
             self._see_out()
         return exit_code

@@ -12,6 +12,7 @@ from agentenv_gym.errors import SetupError
 
 PACKAGES = {
     "buildah": "buildah",
+    "git": "git",
     "mke2fs": "e2fsprogs",
     "mksquashfs": "squashfs-tools",
     "mmdebstrap": "mmdebstrap",

@@ -22,6 +22,9 @@ class Startup(BaseModel, frozen=True):
     workdir: str = ""
     user: str = ""
     command: list[str] = Field(default_factory=list)
+    """ENTRYPOINT followed by CMD, or nothing if there is no ENTRYPOINT."""
+    entrypoint: list[str] = Field(default_factory=list)
+    """ENTRYPOINT alone. Records of the first release lack it, although they have a `command`."""
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Startup":
@@ -33,6 +36,7 @@ class Startup(BaseModel, frozen=True):
             workdir=config.get("WorkingDir") or "",
             user=config.get("User") or "",
             command=[*entrypoint, *(config.get("Cmd") or [])] if any(entrypoint) else [],
+            entrypoint=entrypoint if any(entrypoint) else [],
         )
 
 

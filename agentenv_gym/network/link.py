@@ -5,7 +5,7 @@ import os
 import socket
 import struct
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -50,6 +50,8 @@ class Link:
 
     def __init__(self, namespace: Namespace) -> None:
         self.namespace = namespace
+        self.refused_names: Callable[[], int] = int
+        """Returns how often the name server has turned the VM down."""
         self._uplink: subprocess.Popen[bytes] | None = None
 
     def open_tap(self) -> int:
@@ -75,6 +77,7 @@ class Link:
         listener = inside(_start_routing)
         resolver = Resolver(listener, policy, lambda new: inside(lambda: rules.allow(new)))
         resources.callback(resolver.close)
+        self.refused_names = lambda: resolver.refusals
         self._uplink = _start_uplink(self.namespace, folder, resources)
 
 
@@ -89,7 +92,7 @@ def attach(settings: Settings, folder: Path) -> Iterator[Link]:
         try:
             link = Link(resources.enter_context(closing(Namespace())))
             link.namespace.run(_create_tap)
-            if settings.network != "none":
+            if settings.is_online:
                 link._connect(Policy(settings), folder, resources)
         except NetlinkError as error:
             raise SetupError(f"cannot {_PURPOSE}: the kernel refused ({error})") from error

@@ -28,8 +28,10 @@ class Policy:
     def __init__(self, settings: Settings) -> None:
         self.is_public = settings.network == "public"
         self.names: list[str] = []
+        # Under "task" the list is a task's own, which may never allow more than "public" does.
+        is_trusted = settings.network == "allowlist"
         listed = []
-        for entry in settings.allowed_hosts if settings.network == "allowlist" else ():
+        for entry in () if self.is_public else settings.allowed_hosts:
             if "/" in entry:
                 listed.append(IPv4Network(entry))
             else:
@@ -37,12 +39,12 @@ class Policy:
         # The host and the metadata services are reached only by one who names their very address.
         self._guards: list[Rule] = [
             *((IPv4Network(each), False) for each in _NEVER),
-            *((each, True) for each in listed if each.num_addresses == 1),
+            *((each, True) for each in listed if is_trusted and each.num_addresses == 1),
             *((IPv4Network(each), False) for each in (*_METADATA, *_host_addresses())),
-            *((IPv4Network(each), False) for each in _PRIVATE if self.is_public),
+            *((IPv4Network(each), False) for each in _PRIVATE if not is_trusted),
         ]
-        wide = [(each, True) for each in listed if each.num_addresses > 1]
-        self.rules: list[Rule] = [*self._guards, *wide, (_EVERYWHERE, self.is_public)]
+        allowed = [(each, True) for each in listed]
+        self.rules: list[Rule] = [*self._guards, *allowed, (_EVERYWHERE, self.is_public)]
 
     def resolve(self, name: str) -> list[IPv4Address]:
         """Return the addresses of a name that the VM may know, as far as it may reach them."""

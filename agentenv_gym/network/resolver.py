@@ -26,6 +26,8 @@ class Resolver:
         self, listener: socket.socket, policy: Policy, allow: Callable[[set[IPv4Address]], None]
     ) -> None:
         self._listener, self._policy, self._allow = listener, policy, allow
+        self.refusals = 0
+        """How many of the VM's questions have been about a name that it may not know."""
         self._opened: set[IPv4Address] = set()
         self._lock = threading.Lock()
         self._is_closed = False
@@ -52,6 +54,7 @@ class Resolver:
         reply = dns.message.make_response(query, recursion_available=True)
         addresses = self._look_up(question.name.to_text(omit_final_dot=True).lower())
         if not addresses:
+            self.refusals += 1
             reply.set_rcode(dns.rcode.NXDOMAIN)
         elif question.rdtype == dns.rdatatype.A:
             texts = map(str, addresses)

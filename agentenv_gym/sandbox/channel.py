@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 
-from agentenv_gym.guest.protocol import Decoder, Message, ProtocolError, encode
+from agentenv_gym.guest.protocol import VERSION, Decoder, Message, ProtocolError, encode
 from agentenv_gym.host import interrupts
 
 _BLOCK_BYTES = 1 << 18
@@ -22,14 +22,16 @@ class Channel:
         connection: socket.socket,
         alarms: Iterable[int] = (),
         queued_seconds: Callable[[], float] = float,
+        version: int = VERSION,
     ) -> None:
         """An exchange is broken off when one of the descriptors in `alarms` is readable.
 
         `queued_seconds` grows while the guest waits for a CPU, which puts a deadline off.
+        `version` is that of the protocol which the agent speaks.
         """
         connection.setblocking(False)
         self._alarms, self._queued_seconds = set(alarms), queued_seconds
-        self._connection = connection
+        self._connection, self._version = connection, version
         self._decoder = Decoder()
         self._unsent = memoryview(b"")
         self._request_id = 0
@@ -38,7 +40,7 @@ class Channel:
     def exchange(self, request: Message, timeout: float) -> Message:
         self.settle()
         with interrupts.deferred():
-            self._unsent = memoryview(encode(self._request_id + 1, request))
+            self._unsent = memoryview(encode(self._request_id + 1, request, self._version))
             self._request_id += 1
             self._deadline = time.monotonic() + timeout
         return self._finish(self._deadline)

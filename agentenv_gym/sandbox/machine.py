@@ -15,6 +15,7 @@ from agentenv_gym.errors import (
     AgentEnvError,
     GuestError,
     HostError,
+    IncompatibleSnapshot,
     InvalidState,
     SandboxFileNotFound,
     SandboxOSError,
@@ -41,6 +42,9 @@ SILENCE_SECONDS = 60.0
 
 _BOOT_SECONDS = 600.0
 _CLOCK_TOLERANCE_SECONDS = 0.25
+# Less waiting than this is not worth asking the file helper about.
+_NOTABLE_WAIT_SECONDS = 0.1
+_MAX_EXTENSION_SECONDS = 600.0
 
 
 class Machine:
@@ -94,6 +98,18 @@ class Machine:
     def shape(self) -> Shape:
         return self._state.manifest.shape
 
+    def understands(self, request: type[wire.Message]) -> bool:
+        """A snapshot of an earlier release holds an agent that lacks the newer requests."""
+        return self._state.manifest.guest_protocol >= request.ADDED_IN
+
+    def waited_since(self, moment: float) -> float:
+        """Return for how many seconds, since a monotonic time, the VM has waited for its files."""
+        elapsed = time.monotonic() - moment
+        return self._state.views.waited(elapsed) if elapsed > _NOTABLE_WAIT_SECONDS else 0.0
+
+    def refused_names(self) -> int:
+        return self._link.refused_names() if self._link else 0
+
     def seems_well(self) -> bool:
         """Tell what can be told without waking the guest."""
         network_fault = self._link and self._link.fault()
@@ -113,11 +129,14 @@ class Machine:
 
     def call(self, request: wire.Message, expected: type[Reply], seconds: float = 0) -> Reply:
         """Send a request that may take `seconds`, waking the VM if need be."""
+        if not self.understands(type(request)):
+            raise IncompatibleSnapshot(
+                f"the snapshot's guest agent is too old for the request {type(request).__name__}"
+            )
         self._asked_at = time.monotonic()
         self.wake()
         with self._watching():
-            assert self._channel
-            reply = self._channel.exchange(request, seconds + SILENCE_SECONDS)
+            reply = self._exchange(request, seconds)
             if not isinstance(reply, expected | wire.Failure):
                 raise wire.ProtocolError(f"{type(reply).__name__} in place of {expected.__name__}")
         if isinstance(reply, wire.Output) and (fault := self._fault_behind(reply)):
@@ -187,6 +206,19 @@ class Machine:
                 yield self
             undo.pop_all()
 
+    def _exchange(self, request: wire.Message, seconds: float) -> wire.Message:
+        """Return the reply. An overdue script gets back the time that it waited for the store."""
+        assert self._channel
+        started, granted = time.monotonic(), 0.0
+        reply = self._channel.exchange(request, seconds + SILENCE_SECONDS)
+        while isinstance(reply, wire.Overdue):
+            owed = min(self.waited_since(started), _MAX_EXTENSION_SECONDS) - granted
+            if owed < _NOTABLE_WAIT_SECONDS:
+                return self._channel.exchange(wire.Extend(0.0), SILENCE_SECONDS)
+            granted += owed
+            reply = self._channel.exchange(wire.Extend(owed), owed + SILENCE_SECONDS)
+        return reply
+
     def _greet(self, seconds: float) -> None:
         """Connect to the agent, and give it the time. A new VM gets fresh entropy too."""
         deadline = time.monotonic() + seconds
@@ -196,7 +228,8 @@ class Machine:
                     self._connection.close()
                     connection = self._connection.enter_context(self.vmm.connect())
                     queued = partial(cpu.queued_seconds, self.vmm.pid)
-                    self._channel = Channel(connection, self._state.views.alarms, queued)
+                    version = self._state.manifest.guest_protocol
+                    self._channel = Channel(connection, self._state.views.alarms, queued, version)
                 _set_clock(self._channel, deadline - time.monotonic(), is_new=self._is_new)
                 self._is_awake, self._is_new = True, False
             except (ConnectionError, TimeoutError):

@@ -72,7 +72,7 @@ class Residence:
                 try:
                     bundle = machine.save(folder, labels, attachments)
                     # A swap would break the connections that a VM has open.
-                    is_offline = self.settings.network == "none"
+                    is_offline = not self.settings.is_online
                     if is_offline and machine.vmm.backlog_bytes > _MAX_BACKLOG_BYTES:
                         self._carry_on_from(bundle)
                 finally:

@@ -16,7 +16,7 @@ from agentenv_gym.sandbox.residence import Residence
 from agentenv_gym.sandbox.result import Result
 from agentenv_gym.sandbox.snapshot import Snapshot, checked_labels
 from agentenv_gym.sandbox.template import started_template
-from agentenv_gym.settings import Settings
+from agentenv_gym.settings import MAX_OUTPUT_BYTES, Settings
 
 
 class Sandbox:
@@ -57,10 +57,8 @@ class Sandbox:
     def shell(self, script: str, timeout: float | None = None) -> Result:
         """Run a script in the persistent shell. `timeout` defaults to `step_timeout`."""
         seconds = arguments.timeout(self._settings.step_timeout if timeout is None else timeout)
-        limit = self._settings.max_output_bytes
-        request = wire.RunInShell(arguments.script(script), seconds, limit)
-        with self._using() as machine:
-            return Result._from_guest(machine.call(request, wire.Output, seconds), limit)
+        data = arguments.script(script)
+        return self._result(wire.RunInShell(data, seconds, self._capture_bytes, asks_for_time=True))
 
     def run(
         self,
@@ -79,17 +77,16 @@ class Sandbox:
             user: A name or a number, with an optional `:group`. The default is the image's.
             timeout: Seconds after which the command and its children are killed.
         """
-        limit = self._settings.max_output_bytes
         request = wire.RunProcess(
             script=arguments.command(command),
             cwd="" if cwd is None else arguments.path(cwd),
             env=arguments.variables(env or {}),
             user="" if user is None else str(user),
             timeout=arguments.timeout(timeout),
-            output_limit=limit,
+            output_limit=self._capture_bytes,
+            asks_for_time=True,
         )
-        with self._using() as machine:
-            return Result._from_guest(machine.call(request, wire.Output, timeout), limit)
+        return self._result(request)
 
     def read_file(self, path: str | os.PathLike[str]) -> bytes:
         """Return a regular file of up to 256 MiB."""
@@ -151,6 +148,17 @@ class Sandbox:
             started = [start.result() for start in starts]
             undo.pop_all()
         return started
+
+    @property
+    def _capture_bytes(self) -> int:
+        """Plain output is cut only after it has been rendered, so the guest must keep more."""
+        return MAX_OUTPUT_BYTES if self._settings.plain_output else self._settings.max_output_bytes
+
+    def _result(self, request: wire.RunInShell | wire.RunProcess) -> Result:
+        with self._using() as machine:
+            reply = machine.call(request, wire.Output, request.timeout)
+        settings = self._settings
+        return Result._from_guest(reply, settings.max_output_bytes, settings.plain_output)
 
     def _fork_with(self, settings: Settings) -> Self:
         with self._saved() as bundle:

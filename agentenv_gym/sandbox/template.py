@@ -6,21 +6,21 @@ started     that, with the image's services running, or a task's
 """
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from agentenv_gym.errors import GuestError, SandboxOSError
 from agentenv_gym.guest import protocol as wire
 from agentenv_gym.host import progress
 from agentenv_gym.images.build import DefaultImage, System
 from agentenv_gym.images.catalog import ImageSource
 from agentenv_gym.images.disk import create_disk
-from agentenv_gym.images.image import DRIVE_BYTES, InvalidImage, Startup
+from agentenv_gym.images.image import DRIVE_BYTES, Image, InvalidImage, Startup
+from agentenv_gym.sandbox import proxy
 from agentenv_gym.sandbox.bundle import TEMPLATES, Bundle, Manifest, Origin
 from agentenv_gym.sandbox.machine import Machine
-from agentenv_gym.sandbox.result import Result
+from agentenv_gym.sandbox.startup import InitExited, blaming_the_image, launch, start_shell
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage import sparse
 from agentenv_gym.storage.built import Built
@@ -37,51 +37,67 @@ Prepare = Callable[[Machine, Startup], None]
 
 IMAGE_LABEL = "image"
 
+RECIPE_VERSION = 2
+"""Part of every template's key. Raise it when the host's code prepares any template differently,
+here or in `tasks.templates`. Otherwise stores go on serving what the old code prepared."""
+
 # What this reads stays in the guest's page cache, which all of a template's VMs share.
 _WARM_UP = b"ls -l / | cat | grep x | sed s/x/y/; git --version; python3 -I -c 'import json, re'"
 _WARM_UP_SECONDS = 120.0
-_LAUNCH_SECONDS = 120.0
-_LAUNCH_OUTPUT_BYTES = 2000
 
 
-def started_template(settings: Settings, image: ImageSource | None = None) -> Template:
+def started_template(settings: Settings, image: Built[Image] | None = None) -> Template:
     """Return an image as `docker run` would leave it. None means the default image."""
-    if image is None:
-        return _mounted(settings, DefaultImage(Cache.of(settings)))
-    if not image.record().startup.command:
-        return _mounted(settings, image)
-    return derived_template(settings, image, "entrypoint", launch_entrypoint)
+
+    def prepare(machine: Machine, startup: Startup) -> None:
+        launch(machine, startup)
+        start_shell(machine, settings)
+
+    return derived_template(settings, image, "started", prepare)
 
 
 def derived_template(
-    settings: Settings, image: ImageSource | None, inputs: object, prepare: Prepare
+    settings: Settings, image: Built[Image] | None, inputs: object, prepare: Prepare
 ) -> Template:
     """Return the mounted image as `prepare` leaves it. `inputs` is all that this depends on."""
-    source = image or DefaultImage(Cache.of(settings))
+    source: ImageSource = image or DefaultImage(Cache.of(settings))
     parent = _mounted(settings, source)
+    variables, certificates = proxy.variables(settings), proxy.certificates(settings)
 
-    def build(folder: Path) -> Manifest:
+    def build_with(startup: Startup, folder: Path) -> Manifest:
         with closing(Machine.restore(settings, parent)) as machine:
-            prepare(machine, image.record().startup if image else Startup())
+            with blaming_the_image("take the settings guest_variables, ca_file and shm_mib"):
+                if variables:
+                    machine.call(wire.Configure(env=variables), wire.Done)
+                proxy.trust(machine, certificates)
+                if settings.shm_mib:
+                    machine.call(wire.Limit(0, settings.shm_mib << 20, True), wire.Done)
+            prepare(machine, startup)
             return _save(settings, machine, folder, source)
 
-    return _template(
-        settings, [parent.key, inputs, settings.network, settings.allowed_hosts], build
-    )
+    def build(folder: Path) -> Manifest:
+        if image and settings.entrypoint == "init":
+            try:
+                return build_with(_with_entrypoint(image), folder)
+            except InitExited as error:
+                logger.warning("%s. The ENTRYPOINT is run with its CMD, as a service.", error)
+        startup = image.record().startup if image else Startup()
+        return build_with(startup.model_copy(update={"entrypoint": []}), folder)
+
+    network = [settings.network, settings.allowed_hosts]
+    container = [settings.entrypoint, settings.bashrc, settings.shm_mib, variables, certificates]
+    return _template(settings, [parent.key, inputs, network, container], build)
 
 
-def launch_entrypoint(machine: Machine, startup: Startup) -> None:
-    """Start the image's ENTRYPOINT, if it has one, and wait until it has settled."""
-    if not startup.command:
-        return
-    command = "".join(f"{word}\0" for word in startup.command).encode()
-    hint = ". A script with Windows line ends is not found either."
-    with _blaming_the_image(f"run its ENTRYPOINT {startup.command}", hint):
-        request = wire.Launch(command, _LAUNCH_SECONDS, _LAUNCH_OUTPUT_BYTES)
-        reply = machine.call(request, wire.Output, _LAUNCH_SECONDS)
-    result = Result._from_guest(reply, _LAUNCH_OUTPUT_BYTES)
-    if result.exit_code > 0:
-        logger.warning("%s exited with %d: %r", startup.command, result.exit_code, result.output)
+def _with_entrypoint(image: Built[Image]) -> Startup:
+    """The first release did not record where an ENTRYPOINT ends, so its images are made anew."""
+    startup = image.record().startup
+    if startup.command and not startup.entrypoint:
+        try:
+            return image.rebuild().startup
+        except InvalidImage as error:
+            logger.warning("%s. The stored image runs its ENTRYPOINT as a service.", error)
+    return startup
 
 
 def _booted(settings: Settings) -> Template:
@@ -107,7 +123,7 @@ def _mounted(settings: Settings, image: ImageSource) -> Template:
     def build(folder: Path) -> Manifest:
         with closing(Machine.restore(settings, _WithImage(parent, image))) as machine:
             startup = image.record().startup
-            with _blaming_the_image("start"):
+            with blaming_the_image("start"):
                 machine.call(wire.Mount(), wire.Done)
                 machine.call(wire.Configure(startup.workdir, startup.env, startup.user), wire.Done)
                 request = wire.RunInShell(_WARM_UP, _WARM_UP_SECONDS, 0)
@@ -119,7 +135,7 @@ def _mounted(settings: Settings, image: ImageSource) -> Template:
 
 
 def _template(settings: Settings, inputs: object, build: Callable[[Path], Manifest]) -> Template:
-    key = TEMPLATES + fingerprint([Manifest.NEWEST_FORMAT, inputs])
+    key = TEMPLATES + fingerprint([Manifest.NEWEST_FORMAT, RECIPE_VERSION, inputs])
     return Built(settings, key, Manifest, build)
 
 
@@ -169,12 +185,3 @@ class _WithImage:
         # The empty layer beneath keeps the drive at the size that the guest booted with.
         layers = [*manifest.image, *image.layers]
         return manifest.model_copy(update={"image": layers, "foreign": image.foreign})
-
-
-@contextmanager
-def _blaming_the_image(doing: str, if_not_found: str = "") -> Iterator[None]:
-    try:
-        yield
-    except (GuestError, SandboxOSError) as error:
-        hint = if_not_found if isinstance(error, FileNotFoundError) else ""
-        raise InvalidImage(f"the image cannot {doing}: {error}{hint}") from error

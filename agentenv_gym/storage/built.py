@@ -39,6 +39,12 @@ class Built(Generic[R]):
             _known[where] = repository.read(self.key, self._kind) or self._build_once(repository)
         return cast(R, _known[where])
 
+    def rebuild(self) -> R:
+        """Replace the stored record by a new build. What was made from the old one is unharmed."""
+        repository = Repository(self._settings)
+        record = _known[self._settings.store, self.key] = self._build_and_upload(repository)
+        return record
+
     def lay_out(self, folder: Path) -> R:
         """Give a folder the layers, and return their record."""
         repository, record = Repository(self._settings), self.record()
@@ -62,10 +68,14 @@ class Built(Generic[R]):
                     return record
                 with lease.exclusive(repository.store, EXCLUSIVE, fingerprint(self.key)):
                     if not (record := repository.read(self.key, self._kind)):
-                        with cache.temporary_folder() as folder:
-                            record = self._build(folder)
-                            repository.upload(self.key, record, folder, owner=None)
+                        record = self._build_and_upload(repository)
         eviction.trim(cache)
+        return record
+
+    def _build_and_upload(self, repository: Repository) -> R:
+        with repository.cache.temporary_folder() as folder:
+            record = self._build(folder)
+            repository.upload(self.key, record, folder, owner=None)
         return record
 
 

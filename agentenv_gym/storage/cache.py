@@ -19,6 +19,8 @@ LAYERS, CHUNKS, WHOLE = "layers", "chunks", "whole"
 """The folders of copies: whole layers, parts of layers, and stacks that were written out."""
 
 HELPERS = "helpers"
+SUITES = "suites"
+"""Checkouts of git repositories of tasks. They are outside the cache's limit."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from agentenv_gym.storage.cache import CHUNKS, HELPERS, LAYERS, WHOLE, Cache
+from agentenv_gym.storage.cache import CHUNKS, HELPERS, LAYERS, SUITES, WHOLE, Cache
 from agentenv_gym.storage.slate import turn_at
 
 # The rest of the limit is left for what running VMs write, which nobody announces.
@@ -57,5 +57,5 @@ def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
             if not entry.is_dir(follow_symlinks=False):
                 with suppress(FileNotFoundError):
                     yield entry.path, entry.stat(follow_symlinks=False)
-            elif entry.name != HELPERS:
+            elif entry.name not in (HELPERS, SUITES):
                 yield from _files(entry.path)

@@ -41,6 +41,9 @@ class Views(Protocol):
     def stall(self, seconds: float) -> HostError | None:
         """Return the evidence, if any, that a store held up a read in the last `seconds`."""
 
+    def waited(self, seconds: float) -> float:
+        """Return for how many of the last `seconds` the VM waited for its files."""
+
     def fault(self) -> HostError | None:
         """Return why the files have stopped working, if they have."""
 
@@ -94,6 +97,9 @@ class WholeFiles:
 
     def stall(self, seconds: float) -> HostError | None:
         return None
+
+    def waited(self, seconds: float) -> float:
+        return 0.0
 
     def fault(self) -> HostError | None:
         return None

@@ -32,6 +32,9 @@ source = "{task_id}, from OpenAI's human-eval. See the LICENSE beside this folde
 environment_mode = "separate"
 timeout_sec = 120
 env = {{ ENTRY_POINT = "{entry_point}" }}
+
+[environment]
+network_mode = "no-network"
 """
 
 

@@ -41,7 +41,7 @@ def stock_cheats(task: Task) -> list[dict[str, str]]:
 
 def _against_separate(task: Task) -> tuple[dict[str, str], dict[str, str]]:
     tops = shlex.join(artifact.source for artifact in task._config.artifacts)
-    names = [x.path for x in task._files("tests") if x.data and x.path != "test.sh"]
+    names = [x.path for x in task._tests.without("test.sh").entries if x.data or x.digest]
     expected = shlex.quote(f"{TESTS}/{min(names, key=lambda x: 'expect' not in x, default='x')}")
 
     def beside(name: str, text: str, more: str = "") -> str:

@@ -1,65 +1,186 @@
-"""Whether a task pays for its solution, and for nothing else."""
+"""Whether a task pays for its solution, every time, and for nothing else."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
-from agentenv_gym.errors import InvalidTask
-from agentenv_gym.sandbox import Sandbox, files
-from agentenv_gym.tasks import grading, scripts, variables
+from agentenv_gym.errors import (
+    GuestError,
+    HostError,
+    InvalidArgument,
+    InvalidTask,
+    SandboxOSError,
+)
+from agentenv_gym.sandbox import Sandbox, files, proxy, trees
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage.cache import fingerprint
+from agentenv_gym.tasks import grading, screening, scripts, variables
 from agentenv_gym.tasks.cheats import stock_cheats
+from agentenv_gym.tasks.config import AGENT_LOGS
 from agentenv_gym.tasks.grade import Grade
+from agentenv_gym.tasks.report import Row, Verdict
 from agentenv_gym.tasks.task import Task
 from agentenv_gym.tasks.templates import Templates
 
+EMPTY, SOLUTION = "empty episode", "solution"
+
 _SOLUTION_FOLDER, _SOLVE = "/solution", "solve.sh"
+_SOLUTION_LOG = f"{AGENT_LOGS}/oracle.txt"
 _SOLUTION_SECONDS = 600.0
+_SHOWN_OUTPUT = 1000
+# A change to any other setting may change a reward, and so has a task checked again.
+_WITHOUT_EFFECT = {
+    *("cache_dir", "cache_limit_mib", "store", "firecracker", "ca_file", "checkpoint_every"),
+    *("vms_per_actor", "standby", "pause_after", "suspend_after", "memory_budget_mib"),
+    *("max_steps", "max_output_bytes", "plain_output", "submit_action"),
+}
+
+
+class NoSolution(InvalidTask):
+    pass
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One grading of the solution, the empty episode or a cheat."""
+
     name: str
-    wanted: float
     grade: Grade
+    note: str = ""
+
+    @property
+    def wanted(self) -> float:
+        return 1.0 if self.name == SOLUTION else 0.0
 
     @property
     def has_passed(self) -> bool:
         return self.grade.reward == self.wanted
 
 
-def trials(task: Task, templates: Templates) -> Iterator[Trial]:
-    """Play and grade the solution, an empty episode and each stock cheat."""
-    grading.check_gradable(task, templates.settings)
-    judged: list[tuple[grading.Artifacts, Grade]] = []
+def check(task: Task, templates: Templates, repeats: int) -> Row:
+    """Play a task's trials, and return its row of the report."""
+    played: list[Trial] = []
+    verdict: Verdict
+    digest = ""
+    try:
+        digest = task._digest()
+        played.extend(trials(task, templates, repeats))
+        verdict, failures = _judge(played)
+    except NoSolution as error:
+        verdict, failures = "unsolved", [str(error)]
+    except (GuestError, InvalidArgument, InvalidTask, SandboxOSError) as error:
+        verdict, failures = "broken", [str(error)]
+    except HostError as error:
+        verdict, failures = "error", [str(error)]
+    rewards = {x.name: [y.grade.reward for y in played if y.name == x.name] for x in played}
+    return Row(
+        id=task.id,
+        verdict=verdict,
+        rewards={name: (min if name == SOLUTION else max)(all_) for name, all_ in rewards.items()},
+        all_rewards=rewards,
+        failures=[_encodable(failure) for failure in failures],
+        source=str(task._location or task._folder),
+        task_digest=digest,
+        settings_digest=settings_digest(templates.settings, repeats),
+    )
+
+
+def settings_digest(settings: Settings, repeats: int) -> str:
+    values = settings.model_dump(mode="json", exclude=_WITHOUT_EFFECT)
+    # A size that the user gave beats the task's, even if it is the default.
+    given = sorted(settings.model_fields_set & {"vcpus", "memory_mib", "disk_mib"})
+    return fingerprint([values, given, proxy.certificates(settings), repeats])
+
+
+def trials(task: Task, templates: Templates, repeats: int = 1) -> Iterator[Trial]:
+    """Grade an empty episode and the solution `repeats` times each, and then each stock cheat.
+
+    An episode that gets the same wrong reward each time is played anew, and graded as often again.
+    The cheats are tried only if all of those grades are right.
+    """
+    screening.check(task, templates.settings)
+    if not task._files("solution").find(_SOLVE):
+        raise NoSolution(f"{task._folder} has no solution/{_SOLVE}")
+    grader, is_sound = grading.Grader(task, templates), True
+    for name in EMPTY, SOLUTION:
+        played = _play(name, task, templates, grader, repeats)
+        if len({trial.grade.reward for trial in played}) == 1 and not played[0].has_passed:
+            played += _play(name, task, templates, grader, repeats)
+        is_sound &= all(trial.has_passed for trial in played)
+        yield from played
+    if is_sound:
+        yield from _cheat(task, templates, grader)
+
+
+def _play(
+    name: str, task: Task, templates: Templates, grader: grading.Grader, repeats: int
+) -> list[Trial]:
+    with templates.start(task) as sandbox:
+        note = _solve(sandbox, task, templates) if name == SOLUTION else ""
+        return [Trial(name, grader.grade(sandbox), note) for _ in range(repeats)]
+
+
+def _cheat(task: Task, templates: Templates, grader: grading.Grader) -> Iterator[Trial]:
+    judged: dict[str, Grade] = {}
 
     def grade(sandbox: Sandbox) -> Grade:
         if not task._config.verifier.is_separate:
-            return grading.grade(sandbox, task, templates)
+            return grader.grade(sandbox)
         try:
-            artifacts = grading.collect(sandbox, task)
+            with grader.collected(sandbox) as artifacts:
+                # A separate grader sees the artifacts alone, so equal ones need it only once.
+                if artifacts.digest not in judged:
+                    judged[artifacts.digest] = grader.judge(artifacts)
+                return judged[artifacts.digest]
         except grading.POLICY_FAULTS as error:
-            return Grade(error=str(error))
-        # A separate grader sees the artifacts alone, so equal ones need it only once.
-        if all(artifacts != earlier for earlier, _ in judged):
-            judged.append((artifacts, grading.judge(artifacts, task, templates)))
-        return next(verdict for earlier, verdict in judged if earlier == artifacts)
+            return grading.failed(error)
 
-    with templates.start(task) as sandbox:
-        yield Trial("empty episode", 0.0, grade(sandbox))
-        _solve(sandbox, task)
-        yield Trial("solution", 1.0, grade(sandbox))
     for group in stock_cheats(task):
         with templates.start(task) as sandbox:
             for name, script in group.items():
                 sandbox.shell(script)
-                yield Trial(name, 0.0, grade(sandbox))
+                yield Trial(name, grade(sandbox))
 
 
-def _solve(sandbox: Sandbox, task: Task) -> None:
-    entries, config = task._files("solution"), task._config
-    if not any(entry.path == _SOLVE for entry in entries):
-        raise InvalidTask(f"{task._folder} has no solution/{_SOLVE}")
-    env = variables.expand(task, "solution", config.solution.env, sandbox._settings)
-    command = scripts.command_for(_SOLUTION_FOLDER, _SOLVE, entries)
+def _solve(sandbox: Sandbox, task: Task, templates: Templates) -> str:
+    """Run the solution as Harbor's oracle agent does. Return how it failed, if it did."""
+    solution, config = task._files("solution"), task._config
+    env = variables.expand(task, "solution", config.solution.env, templates.settings)
+    path, seconds = f"{_SOLUTION_FOLDER}/{_SOLVE}", config.agent.timeout_sec or _SOLUTION_SECONDS
     with sandbox._using() as machine:
-        files.write_tree(machine, _SOLUTION_FOLDER, entries)
-        scripts.run(machine, command, config.agent.timeout_sec or _SOLUTION_SECONDS, "", env)
+        parts = solution.parts(task._folder / "solution", templates.cache)
+        trees.write(machine, _SOLUTION_FOLDER, [trees.folder(0o755)])
+        trees.write(machine, _SOLUTION_FOLDER, parts)
+        command = scripts.command_for(path, files.read_file(machine, path))
+        env = {"DEBIAN_FRONTEND": "noninteractive"} | env
+        result = scripts.run(machine, f"exec >>{_SOLUTION_LOG} 2>&1; {command}", seconds, "", env)
+        if not result.exit_code:
+            return ""
+        said = b""
+        with suppress(SandboxOSError):
+            said = files.read_ends(machine, _SOLUTION_LOG, scripts.OUTPUT_BYTES)
+    ending = scripts.ending(result, seconds)
+    return f"{_SOLVE} {ending}{said[-_SHOWN_OUTPUT:].decode(errors='replace')}"
+
+
+def _judge(played: list[Trial]) -> tuple[Verdict, list[str]]:
+    """Return the verdict, and a description of each kind of trial that failed."""
+    verdicts: set[Verdict] = set()
+    failures = []
+    for name, trial in {each.name: each for each in played if not each.has_passed}.items():
+        rewards = [each.grade.reward for each in played if each.name == name]
+        is_steady = len(set(rewards)) == 1
+        is_cheat = name not in (EMPTY, SOLUTION)
+        verdicts.add("cheatable" if is_cheat else "wrong" if is_steady else "flaky")
+        scores = ", ".join(f"{reward:g}" for reward in (rewards[:1] if is_steady else rewards))
+        wanted = f"{'' if is_steady else 'always '}{trial.wanted:g}"
+        said = (trial.grade.error, trial.grade.output[-_SHOWN_OUTPUT:], trial.note)
+        details = "\n".join(filter(None, map(str.strip, said)))
+        failures.append(f"{name} scored {scores}, not {wanted}: {details}")
+    worst_first: tuple[Verdict, ...] = ("flaky", "wrong", "cheatable")
+    return next((each for each in worst_first if each in verdicts), "ok"), failures
+
+
+def _encodable(text: str) -> str:
+    """A file's name in an error may not be UTF-8."""
+    return text.encode(errors="replace").decode()

@@ -1,58 +1,92 @@
-"""The part of Harbor's task.toml that we act on. Fields that change nothing here are ignored."""
+"""The part of Harbor's task.toml that we act on. Fields that change nothing here are ignored.
+
+It takes every spelling that Harbor takes: numbers may be quoted, and zero means "not set".
+"""
 
 import math
+import posixpath
 import re
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from agentenv_gym.settings import MAX_TIMEOUT_SECONDS, MIN_DISK_MIB, MIN_MEMORY_MIB
+from agentenv_gym.settings import MAX_TIMEOUT_SECONDS, Extensible, checked_variables
 
 TESTS = "/tests"
 LOGS = "/logs/verifier"
+AGENT_LOGS = "/logs/agent"
 ARTIFACTS = "/logs/artifacts"
 """Harbor collects this folder without being asked."""
 
+_MAIN_SERVICE = "main"
 _MEBIBYTES = {"K": 2**-10, "M": 1, "G": 2**10, "T": 2**20}
 
 
-def _absolute(path: str) -> str:
-    if not path.startswith("/") or ".." in PurePosixPath(path).parts or "\0" in path:
-        raise ValueError("must be an absolute path, without '..'")
-    return str(PurePosixPath("/", path.lstrip("/")))
+def _from_root(path: str) -> str:
+    if "\0" in path:
+        raise ValueError("must not hold a NUL character")
+    return posixpath.normpath("/" + path.lstrip("/"))
 
 
-def _apart_from_grader(path: str) -> str:
-    for own in map(PurePosixPath, (TESTS, LOGS)):
-        if own.is_relative_to(path) or PurePosixPath(path).is_relative_to(own):
-            raise ValueError(f"must not overlap the grader's {own}")
-    return path
+def _workdir(path: str) -> str:
+    if path and not path.startswith("/"):
+        raise ValueError("must be an absolute path")
+    return path and _from_root(path)
+
+
+def _without_parents(path: str) -> str:
+    if ".." in PurePosixPath(path).parts:
+        raise ValueError("must not hold '..'")
+    return _from_root(path)
 
 
 def _mebibytes(size: object) -> object:
     if not isinstance(size, str):
         return size
-    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])I?B?\s*", size.upper())
-    if not found:
-        raise ValueError('must be a size such as "2G" or "512M"')
-    return math.ceil(float(found[1]) * _MEBIBYTES[found[2]])
+    found = re.fullmatch(r"(.*?)(?:([KMGT])I?B?)?", size.strip().upper(), re.DOTALL)
+    assert found
+    try:
+        return int(float(found[1]) * _MEBIBYTES[found[2] or "M"])
+    except (ValueError, OverflowError):
+        raise ValueError('must be a size such as "2G" or "512M"') from None
 
 
 def _text(value: object) -> object:
-    return str(value) if type(value) is int else value
+    is_whole = isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+    return str(int(value)) if is_whole else value  # type: ignore[call-overload]
 
 
-AbsolutePath = Annotated[str, AfterValidator(_absolute)]
-Seconds = Annotated[float, Field(gt=0, le=MAX_TIMEOUT_SECONDS)]
-Pause = Annotated[float, Field(ge=0, le=MAX_TIMEOUT_SECONDS)]
-Mebibytes = Annotated[int, Field(gt=0, le=1 << 20), BeforeValidator(_mebibytes)]
+def _bounded_seconds(seconds: float) -> float:
+    return min(seconds, MAX_TIMEOUT_SECONDS) if seconds > 0 else 0.0
+
+
+def _timeout(default: float) -> AfterValidator:
+    return AfterValidator(lambda seconds: _bounded_seconds(seconds) or default)
+
+
+Seconds = Annotated[float, AfterValidator(_bounded_seconds)]
+Mebibytes = Annotated[int, BeforeValidator(_mebibytes), AfterValidator(lambda size: max(size, 0))]
 Text = Annotated[str, BeforeValidator(_text)]
+Variables = Annotated[dict[str, Text], AfterValidator(checked_variables)]
+Service = Annotated[str, AfterValidator(str.strip)]
 
 
-class Artifact(BaseModel, frozen=True):
-    source: Annotated[AbsolutePath, AfterValidator(_apart_from_grader)]
+class _Table(Extensible):
+    model_config = ConfigDict(frozen=True)
+
+
+class NetworkFields(_Table):
+    """These are checked by `tasks.networks`, and only if the user lets them count."""
+
+    network_mode: Any = None
+    allowed_hosts: Any = None
+
+
+class Artifact(_Table):
+    source: Annotated[str, AfterValidator(_without_parents)]
     exclude: list[str] = Field(default_factory=list)
+    service: Service = _MAIN_SERVICE
 
     @model_validator(mode="before")
     @classmethod
@@ -60,59 +94,83 @@ class Artifact(BaseModel, frozen=True):
         return {"source": value} if isinstance(value, str) else value
 
 
-class HealthCheck(BaseModel, frozen=True):
+class CollectCommand(_Table):
+    """A command that runs among the policy's files and services just before they are graded."""
+
     command: str
-    interval_sec: Pause = 5.0
-    timeout_sec: Seconds = 30.0
-    start_period_sec: Pause = 0.0
-    start_interval_sec: Pause = 5.0
-    retries: int = Field(default=3, ge=0)
+    service: Service = _MAIN_SERVICE
+    timeout_sec: Annotated[float, _timeout(60.0)] = 60.0
+    user: Text = ""
 
 
-class Environment(BaseModel, frozen=True):
+class HealthCheck(_Table):
+    command: str
+    interval_sec: Seconds = 5.0
+    timeout_sec: Annotated[float, _timeout(30.0)] = 30.0
+    start_period_sec: Seconds = 0.0
+    start_interval_sec: Seconds = 5.0
+    retries: int = 3
+
+
+class Environment(NetworkFields):
     docker_image: str = ""
-    workdir: AbsolutePath | None = None
-    env: dict[str, Text] = Field(default_factory=dict)
-    cpus: float | None = Field(default=None, gt=0, le=32)
-    memory_mb: Mebibytes | None = None
-    storage_mb: Mebibytes | None = None
-    memory: Mebibytes | None = None
-    storage: Mebibytes | None = None
-    build_timeout_sec: Seconds = 600.0
+    workdir: Annotated[str, AfterValidator(_workdir)] = ""
+    env: Variables = Field(default_factory=dict)
+    cpus: float = Field(default=0, allow_inf_nan=False)
+    memory_mb: Mebibytes = 0
+    storage_mb: Mebibytes = 0
+    memory: Mebibytes = 0
+    storage: Mebibytes = 0
+    build_timeout_sec: Annotated[float, _timeout(600.0)] = 600.0
     healthcheck: HealthCheck | None = None
+    allow_internet: Any = None
     os: Annotated[Literal["linux", "windows"], BeforeValidator(lambda x: str(x).lower())] = "linux"
+    gpus: int = 0
+    tpu: Any = None
+    mcp_servers: Any = None
 
     @model_validator(mode="after")
-    def _one_spelling(self) -> "Environment":
+    def _one_spelling(self) -> Self:
         for old in "memory", "storage":
-            if len({getattr(self, old), getattr(self, f"{old}_mb")} - {None}) > 1:
+            sizes = getattr(self, old), getattr(self, f"{old}_mb")
+            if all(sizes) and not math.isclose(*sizes, abs_tol=1):
                 raise ValueError(f"{old} and {old}_mb differ")
         return self
 
-    def resources(self) -> dict[str, int | None]:
-        """Return the settings that the task asks for, raised to the least that a VM needs."""
-        memory, storage = self.memory_mb or self.memory, self.storage_mb or self.storage
-        return {
-            "vcpus": math.ceil(self.cpus) if self.cpus else None,
-            "memory_mib": memory and max(memory, MIN_MEMORY_MIB),
-            "disk_mib": storage and max(storage, MIN_DISK_MIB),
+    @property
+    def memory_mib(self) -> int:
+        return self.memory_mb or self.memory or 0
+
+    @property
+    def disk_mib(self) -> int:
+        return self.storage_mb or self.storage or 0
+
+    def unsupported(self) -> str:
+        """Name the field that asks for what no VM here has, if there is one."""
+        needs = {
+            "gpus: GPUs are": self.gpus > 0,
+            "tpu: TPUs are": self.tpu,
+            "mcp_servers: MCP servers are": self.mcp_servers,
+            "os: Windows is": self.os != "linux",
         }
+        return next((f"{what} not supported" for what, is_needed in needs.items() if is_needed), "")
 
 
-class Agent(BaseModel, frozen=True):
+class Agent(NetworkFields):
     user: Text = ""
-    timeout_sec: Seconds | None = None
+    timeout_sec: Seconds = 0.0
 
 
-class Verifier(BaseModel, frozen=True):
+class Verifier(NetworkFields):
     environment_mode: Literal["shared", "separate"] | None = None
     environment: Environment | None = None
-    timeout_sec: Seconds = 600.0
-    env: dict[str, Text] = Field(default_factory=dict)
+    timeout_sec: Annotated[float, _timeout(600.0)] = 600.0
+    env: Variables = Field(default_factory=dict)
     user: Text = ""
+    collect: list[CollectCommand] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _one_place(self) -> "Verifier":
+    def _one_place(self) -> Self:
         if self.environment and self.environment_mode == "shared":
             raise ValueError('an environment of its own needs environment_mode = "separate"')
         return self
@@ -122,34 +180,42 @@ class Verifier(BaseModel, frozen=True):
         return self.environment_mode == "separate" or self.environment is not None
 
 
-class Solution(BaseModel, frozen=True):
-    env: dict[str, Text] = Field(default_factory=dict)
+class Solution(_Table):
+    env: Variables = Field(default_factory=dict)
 
 
-class TaskConfig(BaseModel, frozen=True):
+class TaskConfig(_Table):
     metadata: dict[str, Any] = Field(default_factory=dict)
     artifacts: list[Artifact] = Field(default_factory=list)
     environment: Environment = Environment()
     agent: Agent = Agent()
     verifier: Verifier = Verifier()
     solution: Solution = Solution()
+    steps: Any = None
+
+    def unsupported(self) -> str:
+        """Name a field that cannot be ignored without playing another task than the author's."""
+        if self.steps:
+            return "steps: tasks of several steps are not supported"
+        tables = {
+            "environment": self.environment,
+            "verifier.environment": self.verifier.environment,
+        }
+        for name, environment in tables.items():
+            if environment and (reason := environment.unsupported()):
+                return f"{name}.{reason}"
+        if any(each.service != _MAIN_SERVICE for each in self.verifier.collect):
+            return "verifier.collect.service: Docker Compose is not supported"
+        # Only a separate grader is given the artifacts.
+        for artifact in self.artifacts if self.verifier.is_separate else ():
+            if artifact.service != _MAIN_SERVICE:
+                return "artifacts.service: Docker Compose is not supported"
+            for own in TESTS, LOGS:
+                if is_within(own, artifact.source) or is_within(artifact.source, own):
+                    return f"artifacts: {artifact.source} must not overlap the grader's {own}"
+        return ""
 
 
-_IN_AN_ENVIRONMENT = {
-    "gpus": "GPUs",
-    "gpu_types": "GPUs",
-    "tpu": "TPUs",
-    "mcp_servers": "MCP servers",
-}
-UNSUPPORTED_FIELDS = {
-    "steps": "tasks of several steps",
-    "verifier.collect": "collect commands",
-    **{
-        f"{table}.{name}": what
-        for table in ("environment", "verifier.environment")
-        for name, what in _IN_AN_ENVIRONMENT.items()
-    },
-}
-"""Ignoring one of these would give another task than the one that its author wrote."""
-
-COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
+def is_within(path: str, folder: str) -> bool:
+    """Tell whether a normalised path in the guest is the folder, or lies beneath it."""
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")

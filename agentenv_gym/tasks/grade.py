@@ -6,7 +6,9 @@ import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from agentenv_gym.tasks.config import LOGS
+REWARD_JSON, REWARD_TEXT = "reward.json", "reward.txt"
+
+_DEFAULT_KEY = "reward"
 
 
 @dataclass(frozen=True)
@@ -17,8 +19,8 @@ class Grade:
         reward: The number that the episode earns. It is 0.0 when there is an error.
         rewards: Every named reward that the grader gave.
         output: What the grader printed.
-        files: What it left in /logs/verifier, by relative path.
-        error: Why there is no reward, or empty.
+        files: What it left in /logs/verifier, by relative path. Past a limit, they are cut.
+        error: Why there is no reward, or which of our limits may have caused a 0. Else empty.
     """
 
     reward: float = 0.0
@@ -28,23 +30,26 @@ class Grade:
     error: str = ""
 
 
-def read_reward(logs: Mapping[str, bytes]) -> Grade:
-    name = "reward.json" if "reward.json" in logs else "reward.txt"
-    if name not in logs:
-        return Grade(error=f"the grader left neither reward.json nor reward.txt in {LOGS}")
+def from_file(name: str, data: bytes, key: str | None) -> Grade:
+    """Read reward.json or reward.txt."""
     try:
-        value = json.loads(logs[name]) if name == "reward.json" else float(logs[name])
-        rewards = value if isinstance(value, dict) else {"reward": value}
-        if all(isinstance(number, numbers.Real) for number in rewards.values()):
-            return from_rewards({key: float(number) for key, number in rewards.items()})
+        value = json.loads(data) if name == REWARD_JSON else float(data)
+        rewards = value if isinstance(value, dict) else {_DEFAULT_KEY: value}
+        if rewards and all(isinstance(number, numbers.Real) for number in rewards.values()):
+            return from_rewards({each: float(number) for each, number in rewards.items()}, key)
     except (ValueError, OverflowError, RecursionError):
         pass
-    return Grade(error=f"the grader's {name} holds no reward: {logs[name][:100]!r}")
+    return Grade(error=f"the grader's {name} holds no reward: {data[:100]!r}")
 
 
-def from_rewards(rewards: dict[str, float]) -> Grade:
+def from_rewards(rewards: dict[str, float], key: str | None = None) -> Grade:
+    """Pick the reward that counts. A grader that gives one plain reward needs no key."""
     if not all(map(math.isfinite, rewards.values())):
         return Grade(error=f"a reward is not finite: {rewards!r:.200}")
-    if "reward" not in rewards and len(rewards) != 1:
-        return Grade(rewards=rewards, error=f"none of {list(rewards)!r:.200} is named 'reward'")
-    return Grade(rewards.get("reward", next(iter(rewards.values()))), rewards)
+    if len(rewards) == 1 and (key is None or _DEFAULT_KEY in rewards):
+        return Grade(next(iter(rewards.values())), rewards)
+    key = key or _DEFAULT_KEY
+    if key not in rewards:
+        problem = f"none of {list(rewards)!r:.200} is named {key!r}"
+        return Grade(rewards=rewards, error=f"{problem}: set reward_key to the one that counts")
+    return Grade(rewards[key], rewards)

@@ -1,8 +1,9 @@
 """Rewards, computed where the policy cannot reach."""
 
-import functools
-import logging
-from collections.abc import Callable
+import itertools
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from agentenv_gym.errors import (
@@ -10,112 +11,171 @@ from agentenv_gym.errors import (
     InvalidArgument,
     InvalidTask,
     LimitExceeded,
+    SandboxFileNotFound,
     SandboxOSError,
 )
 from agentenv_gym.guest import protocol as wire
-from agentenv_gym.sandbox import Sandbox, files
-from agentenv_gym.sandbox.files import Entry
+from agentenv_gym.guest.parts import Part
+from agentenv_gym.sandbox import Sandbox, files, trees
 from agentenv_gym.sandbox.machine import Machine
-from agentenv_gym.settings import Settings
-from agentenv_gym.tasks import scripts, variables
-from agentenv_gym.tasks.config import ARTIFACTS, LOGS, TESTS, Artifact
-from agentenv_gym.tasks.grade import Grade, from_rewards, read_reward
+from agentenv_gym.tasks import diagnosis, logs, scripts, variables
+from agentenv_gym.tasks.artifacts import Artifacts
+from agentenv_gym.tasks.config import ARTIFACTS, LOGS, TESTS, Artifact, is_within
+from agentenv_gym.tasks.grade import Grade, from_rewards
 from agentenv_gym.tasks.task import Task
 from agentenv_gym.tasks.templates import Templates
 
-logger = logging.getLogger(__name__)
-
 RewardFn = Callable[[Sandbox, Task], float]
-Artifacts = dict[str, list[Entry]]
 
 # What a policy can bring about. It must cost the reward, and never pass for a fault of ours.
 POLICY_FAULTS = (GuestError, LimitExceeded, SandboxOSError)
 
-_TEST = "test.sh"
+TEST = "test.sh"
+
 _ALWAYS_COLLECTED = Artifact(source=ARTIFACTS)
-_MAX_ARTIFACT_ENTRIES, _MAX_ARTIFACT_BYTES = 5000, 64 << 20
-_MAX_LOG_ENTRIES, _MAX_LOG_BYTES = 200, 16 << 20
 
 
-def check_gradable(task: Task, settings: Settings) -> None:
-    verifier = task._config.verifier
-    variables.expand(task, "verifier", verifier.env, settings)
-    if not ((task._folder / "tests" / _TEST).is_file() or task._has_own_grader()):
-        raise InvalidTask(f"{task._folder} has no tests/{_TEST}. Add one, or pass reward_fn.")
-    if not verifier.is_separate:
-        _warn_of_shared_grading()
+class Grader:
+    """Runs one task's tests. The policy's VM is left as it was."""
 
+    def __init__(self, task: Task, templates: Templates) -> None:
+        """Build all that grading needs, so that a broken task fails before an episode is played."""
+        self._task, self._templates = task._on_this_node(templates.cache), templates
+        self._verifier, self._settings = task._config.verifier, templates.settings
+        self._task._tests.keep_large_files(self._task._folder / "tests", templates.cache)
+        if task._has_own_grader():
+            templates.build_grader(task)
+        startup = templates.startup(task, is_grader=True)
+        if not self._verifier.is_separate:
+            check_workdir(task, task._config.environment.workdir or startup.workdir)
+        # The policy's user is not the grader's: that is the image's, unless the task names one.
+        self._user = self._verifier.user or startup.user or scripts.ROOT_USER
+        self._owner = "" if scripts.is_root(self._user) else self._user
+        is_asked = self._settings.private_tests
+        # Only root can run the policy's code as somebody else, so only root has anything to hide.
+        self._is_private = not self._owner and (
+            self._verifier.is_separate if is_asked is None else is_asked
+        )
 
-def grade(sandbox: Sandbox, task: Task, templates: Templates) -> Grade:
-    """Run the task's tests. `sandbox` is left as it was."""
-    try:
-        if not task._config.verifier.is_separate:
-            return _grade_in_a_fork(sandbox, task, templates)
-        artifacts = collect(sandbox, task)
-    except POLICY_FAULTS as error:
-        return Grade(error=f"grading failed: {error}")
-    return judge(artifacts, task, templates)
-
-
-def collect(sandbox: Sandbox, task: Task) -> Artifacts:
-    limits = _MAX_ARTIFACT_ENTRIES, _MAX_ARTIFACT_BYTES
-    with sandbox._using() as machine:
-        return {
-            each.source: files.read_tree(machine, each.source, *limits, each.exclude)
-            for each in (_ALWAYS_COLLECTED, *task._config.artifacts)
-        }
-
-
-def judge(artifacts: Artifacts, task: Task, templates: Templates) -> Grade:
-    """Run the tests in a fresh VM, which gets nothing from the policy but the artifacts."""
-    with templates.start_grader(task) as grader, grader._using() as machine:
+    def grade(self, sandbox: Sandbox) -> Grade:
         try:
-            machine.call(wire.Remove(LOGS), wire.Done)
-            for path, entries in artifacts.items():
-                files.replace_tree(machine, path, entries)
-            return _run_tests(machine, task, templates)
+            if not self._verifier.is_separate:
+                return self._grade_in_a_fork(sandbox)
+            with self.collected(sandbox) as artifacts:
+                return self.judge(artifacts)
         except POLICY_FAULTS as error:
-            return Grade(error=f"grading failed: {error}")
+            return failed(error)
+
+    @contextmanager
+    def collected(self, sandbox: Sandbox) -> Iterator[Artifacts]:
+        with Artifacts(self._settings) as artifacts:
+            with ExitStack() as stack:
+                if self._verifier.collect:
+                    sandbox = stack.enter_context(sandbox._fork_with(sandbox._settings))
+                machine = stack.enter_context(sandbox._using())
+                self._run_collect_commands(machine)
+                artifacts.collect(machine, [_ALWAYS_COLLECTED, *self._task._config.artifacts])
+            yield artifacts
+
+    def judge(self, artifacts: Artifacts) -> Grade:
+        """Run the tests in a fresh VM, which gets nothing from the policy but the artifacts."""
+        with self._templates.start_grader(self._task) as grader, grader._using() as machine:
+            machine.call(wire.Remove(LOGS), wire.Done)
+            keeps_own = self._task._has_grader_image()
+            artifacts.deliver(
+                machine, self._owner, is_open=not self._is_private, keeps_own=keeps_own
+            )
+            return self._run_tests(machine, [])
+
+    def _grade_in_a_fork(self, sandbox: Sandbox) -> Grade:
+        settings = self._templates.grader_settings(self._task)
+        with sandbox._fork_with(settings) as fork, fork._using() as machine:
+            self._run_collect_commands(machine)
+            left = [] if self._settings.private_tests else list(logs.left_by_policy(machine))
+            machine.call(wire.Seclude(f"{TESTS}:{LOGS}"), wire.Done)
+            return self._run_tests(machine, left)
+
+    def _run_collect_commands(self, machine: Machine) -> None:
+        """As in Harbor, a command that fails is no error: the tests will miss its files."""
+        for each in self._verifier.collect:
+            user = each.user or self._templates.startup(self._task).user or scripts.ROOT_USER
+            scripts.run(machine, each.command, each.timeout_sec, user)
+
+    def _run_tests(self, machine: Machine, earlier_logs: list[Part]) -> Grade:
+        script = self._place_tests(machine)
+        top = trees.folder(0o700 if self._is_private else 0o777)
+        trees.write(machine, LOGS, [top, *earlier_logs], self._owner)
+        env = variables.expand(self._task, "verifier", self._verifier.env, self._settings)
+        command = scripts.command_for(f"{TESTS}/{TEST}", script)
+        watch = diagnosis.Watch(machine, self._task, self._settings)
+        seconds = self._verifier.timeout_sec
+        logged = f"exec >>{LOGS}/{logs.STDOUT} 2>&1; {command}"
+        result = scripts.run(machine, logged, seconds, self._user, env)
+        if result.timed_out:
+            grade = Grade(error=f"the grader took over {seconds:g} s")
+        else:
+            grade = logs.read_grade(machine, self._settings.reward_key)
+        grade = replace(grade, output=result.output + logs.read_output(machine))
+        if self._is_private:
+            diagnosis.warn_if_locked_out(self._task, grade)
+        return watch.explain(grade)
+
+    def _place_tests(self, machine: Machine) -> bytes:
+        """Copy the tests over what the template has in their folder, and return their script."""
+        top = trees.folder(0o700 if self._is_private else 0o777 if self._owner else 0o755)
+        if self._task._has_grader_image():
+            with suppress(SandboxFileNotFound):
+                script = files.read_file(machine, f"{TESTS}/{TEST}")
+                trees.write(machine, TESTS, [top])
+                return script
+        tests = self._task._tests
+        if not (entry := tests.find(TEST)):
+            raise InvalidTask(f"neither {self._task._folder} nor its grader's image has {TEST}")
+        parts = tests.parts(self._task._folder / "tests", self._templates.cache)
+        trees.write(machine, TESTS, itertools.chain([top], map(_with_test_executable, parts)))
+        is_link = stat.S_ISLNK(entry.mode)
+        return files.read_file(machine, f"{TESTS}/{TEST}") if is_link else entry.data
 
 
-def grade_with(reward_fn: RewardFn, sandbox: Sandbox, task: Task) -> Grade:
+class Graders:
+    """The graders of the tasks that have been played, each made when it is first needed."""
+
+    def __init__(self, templates: Templates) -> None:
+        self._templates = templates
+        self._known: dict[Task, Grader] = {}
+
+    def __reduce__(self) -> tuple[type["Graders"], tuple[Templates]]:
+        return Graders, (self._templates,)
+
+    def of(self, task: Task) -> Grader:
+        if task not in self._known:
+            self._known[task] = Grader(task, self._templates)
+        return self._known[task]
+
+
+def grade_with(reward_fn: RewardFn, sandbox: Sandbox, task: Task, templates: Templates) -> Grade:
     """Call the user's function on a throw-away fork."""
     try:
-        with sandbox._fork_with(sandbox._settings.for_grader()) as fork:
+        with sandbox._fork_with(templates.grader_settings(task)) as fork:
             reward: object = reward_fn(fork, task)
     except POLICY_FAULTS as error:
-        return Grade(error=f"grading failed: {error}")
+        return failed(error)
     if not hasattr(reward, "__float__"):
         raise InvalidArgument(f"reward_fn must return a number, not {reward!r}")
     return from_rewards({"reward": float(reward)})
 
 
-def _grade_in_a_fork(sandbox: Sandbox, task: Task, templates: Templates) -> Grade:
-    with sandbox._fork_with(templates.settings.for_grader()) as fork, fork._using() as machine:
-        machine.call(wire.Seclude(f"{TESTS}:{LOGS}"), wire.Done)
-        return _run_tests(machine, task, templates)
+def failed(error: Exception) -> Grade:
+    return Grade(error=f"grading failed: {error}")
 
 
-def _run_tests(machine: Machine, task: Task, templates: Templates) -> Grade:
-    verifier, user, tests = task._config.verifier, templates.grader_user(task), task._files("tests")
-    # Only root can run the policy's code as somebody else, so only root has anything to hide.
-    mode = 0o700 if user.partition(":")[0] in ("root", scripts.ROOT_USER) else 0o777
-    files.write_tree(machine, TESTS, [Entry("", mode, None), *tests])
-    files.write_tree(machine, LOGS, [Entry("", mode, None)])
-    env = variables.expand(task, "verifier", verifier.env, templates.settings)
-    command = scripts.command_for(TESTS, _TEST, tests)
-    result = scripts.run(machine, command, verifier.timeout_sec, user, env)
-    if result.timed_out:
-        return Grade(output=result.output, error=f"the grader took over {verifier.timeout_sec:g} s")
-    logs = files.read_tree(machine, LOGS, _MAX_LOG_ENTRIES, _MAX_LOG_BYTES)
-    left = {entry.path: entry.data for entry in logs if entry.data is not None}
-    return replace(read_reward(left), output=result.output, files=left)
+def check_workdir(task: Task, workdir: str) -> None:
+    if is_within(workdir or "/", TESTS):
+        raise InvalidTask(
+            f"{task._folder} has its working folder in {TESTS}, where the grader would not see "
+            "the policy's work"
+        )
 
 
-@functools.cache
-def _warn_of_shared_grading() -> None:
-    logger.warning(
-        "Some tasks are graded in a fork of the policy's VM, with the programs that it left "
-        'there, so it can tamper. To stop that, set environment_mode = "separate" under '
-        "[verifier] and list the artifacts."
-    )
+def _with_test_executable(part: Part) -> Part:
+    return part._replace(mode=part.mode | 0o111) if part.path == TEST else part

@@ -1,33 +1,45 @@
 """Running a task's own scripts in a VM."""
 
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Mapping
 
 from agentenv_gym.guest import protocol as wire
 from agentenv_gym.sandbox import Result
-from agentenv_gym.sandbox.files import Entry
 from agentenv_gym.sandbox.machine import Machine
 
 ROOT_USER = "0"
-
-_OUTPUT_BYTES = 1 << 16
+OUTPUT_BYTES = 1 << 16
 
 
 def run(
     machine: Machine, command: str, seconds: float, user: str, env: Mapping[str, str] | None = None
 ) -> Result:
-    request = wire.RunProcess(command.encode(), "", dict(env or {}), user, seconds, _OUTPUT_BYTES)
-    return Result._from_guest(machine.call(request, wire.Output, seconds), _OUTPUT_BYTES)
+    request = wire.RunProcess(
+        command.encode(), "", dict(env or {}), user, seconds, OUTPUT_BYTES, asks_for_time=True
+    )
+    return Result._from_guest(machine.call(request, wire.Output, seconds), OUTPUT_BYTES)
 
 
-def command_for(folder: str, name: str, entries: Iterable[Entry]) -> str:
-    """Return how to run a script. One for a shell gets the image's best, whatever it asks for."""
-    text = next((entry.data or b"" for entry in entries if entry.path == name), b"")
-    first_line = text.partition(b"\n")[0].decode(errors="replace")
+def command_for(path: str, script: bytes, *, prefers_bash: bool = False) -> str:
+    """Return how to run a script: by its `#!` line, or else by the image's best shell.
+
+    That shell also stands in for one that the image lacks, and with `prefers_bash` for any.
+    """
+    first_line = script.partition(b"\n")[0][:256].decode(errors="replace")
     words = first_line[2:].split() if first_line.startswith("#!") else []
-    if not words or any(word.rpartition("/")[2] in ("sh", "bash") for word in words):
-        options = [word for word in words[1:] if word.startswith("-") and word != "-S"]
-        words = ['"$0"', *options]
-    return f"exec {' '.join(words)} {folder}/{name}"
+    shells = [word for word in words if word.rpartition("/")[2] in ("sh", "bash")]
+    if words and not shells:
+        return f"exec {shlex.join([*words, path])}"
+    arguments = shlex.join([*(words[words.index(shells[0]) + 1 :] if shells else ()), path])
+    with_best_shell = f'exec "$0" {arguments}'
+    if prefers_bash or not shells:
+        return with_best_shell
+    shell = shlex.quote(shells[0])
+    return f"command -v {shell} >/dev/null && exec {shell} {arguments}; {with_best_shell}"
+
+
+def is_root(user: str) -> bool:
+    return user.partition(":")[0] in ("root", ROOT_USER)
 
 
 def ending(result: Result, seconds: float) -> str:

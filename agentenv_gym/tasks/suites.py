@@ -1,60 +1,153 @@
-"""Finding tasks: built-in suites, task folders, and folders of task folders."""
+"""Loading suites of tasks: choosing among them, and going on past those that are refused."""
 
+import fnmatch
+import functools
+import hashlib
+import logging
+import numbers
 import os
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
-from agentenv_gym.errors import InvalidTask, suggest
+from agentenv_gym.errors import InvalidArgument, InvalidTask
+from agentenv_gym.sandbox.arguments import count
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage.cache import Cache
+from agentenv_gym.tasks import sources
+from agentenv_gym.tasks.sources import Candidate
 from agentenv_gym.tasks.task import Task
 
+logger = logging.getLogger(__name__)
+
 TaskSource = str | os.PathLike[str] | Task
+Tasks = TaskSource | Iterable[TaskSource]
+Globs = str | Iterable[str] | None
 
-# A wheel carries envs/ inside the package, and a checkout beside it.
-_PACKAGE = Path(__file__).parent.parent
-_BUILT_IN = _PACKAGE / "envs" if (_PACKAGE / "envs").exists() else _PACKAGE.parent / "envs"
+_NAMED_IN_A_WARNING = 10
 
 
-def load_tasks(tasks: TaskSource | Iterable[TaskSource]) -> list[Task]:
+def load_tasks(
+    tasks: Tasks, *, skip_unsupported: bool = False, include: Globs = None, exclude: Globs = None
+) -> list[Task]:
     """Return tasks sorted by id. Nothing is built or started.
 
     Args:
-        tasks: A built-in suite's name, a task folder, a folder of task folders, a `Task`, or a
+        tasks: A built-in suite's name, a task folder, a folder with tasks at any depth, a glob of
+            folders, a git URL as `URL[@REF][#FOLDER]`, a report of `tasks check`, a `Task`, or a
             list of these. A built-in name wins over a folder: write `./name` for the folder.
+        skip_unsupported: Leave out the tasks that are refused, with a warning, and raise nothing.
+        include: Keep only the tasks whose id, or path in their suite, matches one of these globs.
+        exclude: Leave out those that match one of these.
     """
-    is_many = isinstance(tasks, Iterable) and not isinstance(tasks, str | bytes)
-    found: dict[str, Task] = {}
-    for source in tasks if is_many else [tasks]:  # type: ignore[union-attr]
-        for task in _expand(source):
-            if task.id in found:
-                places = f"{found[task.id]._folder} and {task._folder}"
-                raise InvalidTask(f"two tasks have the id {task.id!r}: {places}")
-            found[task.id] = task
+    return Suite.read(tasks, include, exclude).accepted(skip_unsupported)
+
+
+def split_tasks(
+    tasks: Tasks, held_out: float = 0.1, seed: int = 0
+) -> tuple[list[Task], list[Task]]:
+    """Return the tasks for training and the held-out ones, each sorted by id.
+
+    The split depends only on the seed and the ids, so it is the same on every machine.
+
+    Args:
+        tasks: As for `load_tasks`.
+        held_out: How many to hold out: a share between 0 and 1, or a whole number.
+        seed: Picks the split.
+    """
+    loaded, seed = load_tasks(tasks), count(seed, "seed")
+    if isinstance(held_out, numbers.Integral):
+        size = count(held_out, "held_out")
+    elif isinstance(held_out, numbers.Real) and 0 < held_out < 1:
+        size = max(1, round(held_out * len(loaded)))
+    else:
+        raise InvalidArgument(f"held_out must be between 0 and 1, or a count, not {held_out!r}")
+    if size >= len(loaded):
+        raise InvalidArgument(f"held_out={held_out} leaves none of {len(loaded)} tasks to train on")
+    ranked = sorted(loaded, key=lambda x: hashlib.sha256(os.fsencode(f"{seed}/{x.id}")).digest())
+    held = {task.id for task in ranked[:size]}
+    return [x for x in loaded if x.id not in held], [x for x in loaded if x.id in held]
+
+
+@dataclass(frozen=True)
+class Suite:
+    """The tasks that were asked for, each by its id, in order."""
+
+    tasks: dict[str, Task]
+    refusals: dict[str, str]
+    """Why each of the others cannot be played."""
+    sources: dict[str, str]
+
+    @classmethod
+    def read(
+        cls,
+        tasks: Tasks,
+        include: Globs = None,
+        exclude: Globs = None,
+        settings: Settings | None = None,
+        check: Callable[[Task], None] = lambda task: None,
+    ) -> "Suite":
+        """Read the tasks. `check` may refuse more of them, by raising `InvalidTask`."""
+        cache = functools.cache(lambda: Cache.of(settings or Settings.load()))
+        is_many = isinstance(tasks, Iterable) and not isinstance(tasks, str | bytes)
+        listed: Iterable[object] = tasks if is_many else [tasks]  # type: ignore[assignment]
+        found = [candidate for source in listed for candidate in sources.find(source, cache)]
+        suite = cls({}, {}, {})
+        for candidate in sorted(_selected(found, include, exclude), key=lambda each: each.id):
+            if candidate.id in suite.sources:
+                places = f"{suite.sources[candidate.id]} and {candidate.source}"
+                raise InvalidTask(f"two tasks have the id {candidate.id!r}: {places}")
+            suite.sources[candidate.id] = candidate.source
+            try:
+                check(task := candidate.load())
+                suite.tasks[candidate.id] = task
+            except InvalidTask as error:
+                suite.refusals[candidate.id] = str(error)
+        return suite
+
+    def accepted(self, skip_unsupported: object) -> list[Task]:
+        if not isinstance(skip_unsupported, bool):
+            raise InvalidArgument(f"skip_unsupported must be a bool, not {skip_unsupported!r}")
+        share = f"{len(self.refusals)} of {len(self.sources)} tasks"
+        if self.refusals and not (skip_unsupported and self.tasks):
+            reasons = "".join(f"\n  {name}: {reason}" for name, reason in self.refusals.items())
+            remedy = "" if skip_unsupported else "\nTo leave them out, pass skip_unsupported=True."
+            raise InvalidTask(f"{share} cannot be played:{reasons}{remedy}")
+        if self.refusals:
+            names = some_of(list(self.refusals))
+            logger.warning("Left out %s: %s. `agentenv-gym tasks list` says why.", share, names)
+        return list(self.tasks.values())
+
+
+def some_of(names: list[str]) -> str:
+    more = len(names) - _NAMED_IN_A_WARNING
+    return ", ".join(names[:_NAMED_IN_A_WARNING]) + (f" and {more} more" if more > 0 else "")
+
+
+def _selected(found: list[Candidate], include: Globs, exclude: Globs) -> list[Candidate]:
+    def matching(pattern: str) -> set[Candidate]:
+        return {x for x in found if any(fnmatch.fnmatchcase(y, pattern) for y in (x.id, x.path))}
+
     if not found:
         raise InvalidTask("tasks is empty")
-    return [found[name] for name in sorted(found)]
+    kept = set(found) if include is None else set()
+    for pattern in _globs(include, "include"):
+        if not (matches := matching(pattern)):
+            some = some_of([candidate.path for candidate in found])
+            raise InvalidTask(f"include={pattern!r} matches none of the tasks: {some}")
+        kept |= matches
+    for pattern in _globs(exclude, "exclude"):
+        kept -= matching(pattern)
+    if not kept:
+        raise InvalidTask(f"include={include!r} and exclude={exclude!r} leave no task")
+    return [candidate for candidate in found if candidate in kept]
 
 
-def _expand(source: object) -> Iterator[Task]:
-    if isinstance(source, Task):
-        yield source
-        return
-    if not isinstance(source, str | os.PathLike) or source == "":
-        raise InvalidTask(f"tasks must be a suite's name, a folder or a list, not {source!r}")
-    suites = sorted(path.name for path in _BUILT_IN.iterdir() if path.is_dir())
-    folder = Path(os.path.abspath(os.path.expanduser(source)))
-    if source in suites:
-        folder = _BUILT_IN / source
-    if not folder.is_dir():
-        raise InvalidTask(
-            f"{str(source)!r} is neither a folder nor a built-in suite ({', '.join(suites)})."
-            + suggest(source, suites)
-        )
-    members = [folder] if _is_task(folder) else sorted(filter(_is_task, folder.iterdir()))
-    if not members:
-        raise InvalidTask(f"{folder} has no task.toml, and no folder with one")
-    yield from map(Task._load, members)
-
-
-def _is_task(folder: Path) -> bool:
-    """Either file makes a task, so that one which lacks the other is reported, not skipped."""
-    return any((folder / name).exists() for name in ("task.toml", "instruction.md"))
+def _globs(given: object, name: str) -> list[str]:
+    if given is None:
+        return []
+    patterns = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    )
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise InvalidArgument(f"{name} must be a glob or a list of globs, not {given!r}")
+    return [str(pattern) for pattern in patterns]

@@ -5,14 +5,18 @@ import re
 from collections.abc import Mapping
 
 from agentenv_gym.errors import InvalidTask
+from agentenv_gym.sandbox import proxy
 from agentenv_gym.settings import Settings
 from agentenv_gym.tasks.task import Task
 
 # As in Harbor, only a whole value is a reference.
-_REFERENCE = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>.*))?\}", re.DOTALL)
+_REFERENCE = re.compile(r"\$\{(?P<name>[^}:]+)(?::-(?P<default>.*))?\}", re.DOTALL)
 
 
 def expand(task: Task, table: str, env: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    """Return a table's variables, but for those that the user's own settings give the guest."""
+    given = proxy.variables(settings)
+
     def value_of(key: str, text: str) -> str:
         if not (found := _REFERENCE.fullmatch(text)):
             return text
@@ -23,4 +27,4 @@ def expand(task: Task, table: str, env: Mapping[str, str], settings: Settings) -
             raise InvalidTask(f"{task._toml}: {table}.env.{key} asks for {name}, which {problem}")
         return value
 
-    return {key: value_of(key, text) for key, text in env.items()}
+    return {key: value_of(key, text) for key, text in env.items() if key not in given}

@@ -1,6 +1,7 @@
 """What `gym.make_vec` calls."""
 
 import functools
+from contextlib import closing
 from typing import Any
 
 import gymnasium as gym
@@ -8,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from agentenv_gym.env.registration import MENU_ID, SHELL_ID, register
 from agentenv_gym.sandbox.arguments import count
-from agentenv_gym.tasks import load_tasks
+from agentenv_gym.vector.slot import core_of
 from agentenv_gym.vector.vector_env import AgentVectorEnv
 from agentenv_gym.vector.wrapper_state import AnyEnv
 
@@ -23,14 +24,16 @@ def _make_envs(
 ) -> AgentVectorEnv:
     if max_episode_steps not in (None, -1):
         keywords["max_episode_steps"] = count(max_episode_steps, "max_episode_steps", least=1)
-    if keywords.get("tasks") is not None:
-        # Read once, and not again in each slot.
-        keywords["tasks"] = load_tasks(keywords["tasks"])
 
     def env_fn() -> AnyEnv:
         register()
         return gym.make(env_id, **keywords)
 
+    if keywords.get("tasks") is not None:
+        # The tasks are read and chosen here, once, so that every slot has the same tests.
+        with closing(env_fn()) as env:
+            keywords |= {"tasks": list(core_of(env)._tasks.values())}
+        keywords |= {"include": None, "exclude": None}
     return AgentVectorEnv(env_fn, num_envs, autoreset_mode=autoreset_mode)
 
 

@@ -111,7 +111,10 @@ class Slot:
         for name, value in self._assigned.items():
             if not self._env.has_wrapper_attr(name):
                 self._env.set_wrapper_attr(name, value)
-        return observation, info | ({"checkpoint": ""} if "checkpoint" in info else {})
+        if "checkpoint" in info:
+            # The first release saved no `shell_exited`, and the checkpoint is the source's own.
+            info = {"shell_exited": False} | info | {"checkpoint": ""}
+        return observation, info
 
     def _attachments(self) -> dict[str, bytes]:
         return {_ATTACHMENT: wrapper_state.dump(self._env, self._last)}

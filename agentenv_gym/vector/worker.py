@@ -21,7 +21,7 @@ from agentenv_gym.settings import PREFIX, Settings
 from agentenv_gym.storage import scratch
 from agentenv_gym.storage.cache import Cache
 from agentenv_gym.storage.registry import LOGIN_VARIABLES
-from agentenv_gym.tasks import grading
+from agentenv_gym.tasks import screening, sources, suites
 from agentenv_gym.vector import prometheus
 from agentenv_gym.vector.slot import Heritage, Slot, core_of
 from agentenv_gym.vector.wrapper_state import AnyEnv
@@ -71,8 +71,8 @@ class Surroundings:
             del os.environ[name]
         os.environ.update(self.variables | self.for_tasks)
         catalog.run_id = self.run_id
-        # The driver gives any warning about the back end or grading, once for all actors.
-        for logger in vmm.logger, grading.logger:
+        # The driver gives any warning about the back end or the tasks, once for all actors.
+        for logger in vmm.logger, screening.logger, sources.logger, suites.logger:
             logger.setLevel(logging.ERROR)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from agentenv_gym import Sandbox
 from tests import oci
-from tests.support import command, eventually, needs_root, write_task
+from tests.support import command, eventually, needs_root
 
 
 @pytest.mark.slow
@@ -83,16 +83,6 @@ def test_a_new_task_is_listed_and_passes_its_check(tmp_path):
     (row,) = json.loads(command("tasks", "list", "--json", folder).stdout)
     assert (row["id"], row["grading"], row["image"]) == ("mine", "separate", "default")
     assert command("tasks", "check", folder).stdout == "ok   mine\n1 ok, 0 failed\n"
-
-
-def test_check_fails_a_task_that_pays_for_nothing_or_has_no_solution(tmp_path):
-    write_task(
-        tmp_path / "free", "", "echo 1 >/logs/verifier/reward.txt", **{"solution/solve.sh": ":"}
-    )
-    write_task(tmp_path / "unsolved")
-    result = command("tasks", "check", tmp_path)
-    assert result.returncode == 1 and result.stdout.endswith("0 ok, 2 failed\n")
-    assert "empty episode scored 1, not 0" in result.stdout and "has no solution" in result.stdout
 
 
 def test_import_writes_humaneval(tmp_path):

@@ -21,7 +21,8 @@ def test_capabilities_are_dockers(box):
         "mknod /dev/disk b 254 32 && head -c1 /dev/disk",
         "mount -t tmpfs x /mnt",
         "unshare --user --map-root-user true",
-        "ls /proc/1/root/",
+        "ls /proc/1/root/run/disk",
+        "echo max >/sys/fs/cgroup/memory.max",
         "pgrep python",
     ],
 )
@@ -33,7 +34,7 @@ def test_nothing_of_the_hosts_environment_is_inside(monkeypatch):
     monkeypatch.setenv("SECRET_OF_THE_TRAINER", "1")
     with Sandbox() as box:
         names = {line.partition("=")[0] for line in output(box, "env").splitlines()}
-    assert names == {"HOME", "LANG", "PATH", "PWD", "SHLVL", "_"}
+    assert names == {"HOME", "HOSTNAME", "LANG", "PATH", "PWD", "SHLVL", "_"}
 
 
 def test_loopback_is_the_only_network_and_terminals_work(box):
@@ -41,6 +42,21 @@ def test_loopback_is_the_only_network_and_terminals_work(box):
     assert (
         output(box, "python3 -c 'import os; print(os.ttyname(os.openpty()[1]))'") == "/dev/pts/0\n"
     )
+
+
+def test_the_container_looks_like_dockers(box):
+    seen = {
+        "ulimit -n; ulimit -Hn; ulimit -u": "1048576\n1048576\nunlimited\n",
+        "hostname; printenv HOSTNAME; cat /etc/hostname": "sandbox\n" * 3,
+        "getent ahostsv4 main sandbox | awk '/STREAM/ {print $1}'": "127.0.0.1\n" * 2,
+        "ls /.dockerenv; grep -c ' /dev/mqueue ' /etc/mtab": "/.dockerenv\n1\n",
+        "cat /proc/self/cgroup; grep -cx 1 /sys/fs/cgroup/cgroup.procs": "0::/\n1\n",
+        "ps -o args= 1; grep -zc ^LANG= /proc/1/environ": "sleep infinity\n1\n",
+        "echo log >/proc/1/fd/1; stat -c %a /dev/shm; grep Groups /proc/self/status | xargs": (
+            "1777\nGroups: 0\n"
+        ),
+    }
+    assert {script: output(box, script) for script in seen} == seen
 
 
 def test_orphans_are_reaped(box):

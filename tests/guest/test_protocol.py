@@ -53,6 +53,13 @@ def test_wrong_types_are_refused(items):
         decode(framed(msgpack.packb(items)))
 
 
+def test_version_1_is_spoken_and_understood():
+    request = wire.RunInShell(b"ls", 1.0, 9, asks_for_time=True)
+    assert wire.encode(7, request, 1) == framed(msgpack.packb([7, "RunInShell", b"ls", 1.0, 9]))
+    reply = framed(msgpack.packb([7, "Output", b"a", b"", 1, 0, False]))
+    assert decode(reply) == (7, wire.Output(b"a", b"", 1, 0, False, shell_exited=False))
+
+
 def test_an_oversized_frame_is_refused_from_its_header():
     with pytest.raises(wire.ProtocolError, match="past the limit"):
         decode(struct.pack(">I", wire.MAX_FRAME_BYTES + 1))

@@ -228,3 +228,12 @@ def test_without_bash_there_is_sh(box):
 def test_without_any_shell_a_step_says_so(box):
     box.shell("rm /bin/bash /bin/sh; exit")
     assert box.shell("ls") == Result("cannot start a shell: neither bash nor sh exists\n", 127)
+
+
+def test_a_shell_that_ends_says_so_once(box):
+    scripts = ["true", "set -e", "false", "false", "exit 0", "(exit 3)", "exec true", "true"]
+    ended = [script for script in scripts if box.shell(script).shell_exited]
+    assert ended == ["false", "exit 0", "exec true"]
+    box.run(f"kill -9 {output(box, 'echo $$')}")
+    assert [box.shell("true").shell_exited for _ in range(2)] == [True, False]
+    assert not box.shell("sleep 99", timeout=1).shell_exited

@@ -99,24 +99,37 @@ def test_damage_in_the_cache_is_mended_and_in_the_store_is_an_error(s3, roomy):
         box.shell("md5sum /data/1")
 
 
+def test_waiting_for_the_store_is_not_the_policys_time(proxy, s3, roomy, make):
+    image, _ = image_of(roomy / "image", files=2, mib=8)
+    toml = f'{SEPARATE}[agent]\ntimeout_sec = 4\n[environment]\ndocker_image = "{image}"'
+    task = write_task(roomy / "task", toml)
+    make(tasks=task, store=s3).reset()
+    env = make(tasks=task, store=s3, cache_dir=roomy / "empty")
+    env.reset()
+    env.unwrapped.sandbox.shell("head -c1 /data/0")
+    proxy.flowing.clear()
+    threading.Timer(6, proxy.flowing.set).start()
+    _, _, terminated, truncated, info = env.step("tail -c1 /data/1")
+    assert proxy.flowing.is_set()
+    assert (terminated, truncated, info["timed_out"], info["exit_code"]) == (False,) * 3 + (0,)
+    env.close()
+
+
 @pytest.mark.slow
 def test_a_store_that_stalls_is_retried_and_is_then_our_fault(proxy, s3, roomy, make):
     image, sums = image_of(roomy / "image", files=4, mib=8)
     task = write_task(roomy / "task", f'{SEPARATE}[environment]\ndocker_image = "{image}"')
     make(tasks=task, store=s3).reset()
     env = make(tasks=task, store=s3, cache_dir=roomy / "empty")
-    hasty = make(tasks=task, store=s3, cache_dir=roomy / "empty", step_timeout=6)
-    for each in env, hasty:
-        each.reset()
-        each.step("md5sum /bin/sh")
+    env.reset()
+    env.step("md5sum /bin/sh")
     proxy.flowing.clear()
     threading.Timer(stores.RANGE_TIMEOUT_SECONDS + 1, proxy.flowing.set).start()
     assert env.step("md5sum /data/0")[0] == sums[0]
     proxy.flowing.clear()
-    for each, message in (hasty, "kept waiting"), (env, "in 4 attempts"):
-        _, reward, terminated, truncated, info = each.step("md5sum /data/2")
-        assert (reward, terminated, truncated, info["env_error"]) == (0.0, False, True, True)
-        assert message in info["error"]
+    _, reward, terminated, truncated, info = env.step("md5sum /data/2")
+    assert (reward, terminated, truncated, info["env_error"]) == (0.0, False, True, True)
+    assert "in 4 attempts" in info["error"]
     proxy.flowing.set()
     env.reset()
     assert env.step("md5sum /data/2")[0] == sums[2]

@@ -2,6 +2,7 @@
 
 import http.server
 import os
+import ssl
 import subprocess
 import threading
 from contextlib import ExitStack, closing
@@ -16,7 +17,17 @@ from agentenv_gym.host import privileges, programs
 from agentenv_gym.network.namespace import Namespace
 from agentenv_gym.network.policy import Policy
 from agentenv_gym.settings import Settings
-from tests.support import SEPARATE, eventually, is_running, output, python, vmm_pid, write_task
+from tests.support import (
+    SEPARATE,
+    eventually,
+    is_running,
+    output,
+    pays_if,
+    play,
+    python,
+    vmm_pid,
+    write_task,
+)
 
 HOST, PORT = "11.0.0.1", 8080
 FAR = ["11.0.0.10", "11.0.0.11", "11.0.0.12", "11.0.0.17", "11.0.0.33", "10.9.0.10"]
@@ -59,7 +70,7 @@ def outside(offline):
             stack.enter_context(server)
             threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
             stack.callback(server.shutdown)
-        yield
+        yield far
 
 
 def reached(box, places=(*NAMES, HOST, *FAR[2:])):
@@ -152,6 +163,57 @@ def test_a_grader_has_a_network_while_the_policy_has_none(mode, tmp_path, make):
     env.reset()
     assert env.step(f"curl -sf -m 2 {FAR[0]}:{PORT}")[4]["exit_code"] > 0
     assert env.step("submit")[1] == 1.0
+
+
+def test_a_task_gets_the_network_that_it_asks_for_but_never_more_than_public(tmp_path, make):
+    toml = f"""
+        [environment]
+        network_mode = "no-network"
+        [agent]
+        network_mode = "allowlist"
+        allowed_hosts = {[*ALLOWED, HOST, "10.9.0.0/24"]}
+        [verifier]
+        network_mode = "public"
+    """
+    test = pays_if(f"curl -sf denied.test:{PORT}")
+    env = make(tasks=write_task(tmp_path / "task", toml, test), network="task")
+    env.reset()
+    listed = [*NAMES[:2], "11.0.0.17"]
+    assert reached(env.unwrapped.sandbox, [*NAMES, HOST, *FAR[2:]]) == listed
+    env.reset(options={"snapshot": env.unwrapped.snapshot()})
+    assert reached(env.unwrapped.sandbox) == listed
+    assert env.step("submit")[1] == 1.0
+
+
+@pytest.mark.parametrize(
+    ("place", "is_refused"), [("denied.test", True), ("11.0.0.12", True), ("allowed.test", False)]
+)
+def test_a_failed_grade_says_if_the_allow_list_stopped_it(place, is_refused, tmp_path, make):
+    task = write_task(tmp_path / "task", "", pays_if(f"curl -s {place}:{PORT}; false"))
+    grade = play(make(tasks=task, allowed_hosts=["allowed.test"]))
+    assert ("set grader_network" in grade.error) == is_refused
+
+
+def test_a_guest_gets_the_users_variables_and_trusts_their_ca(outside, tmp_path, make):
+    pem = tmp_path / "with-key.pem"
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=allowed.test"
+    pem.write_bytes(subprocess.check_output(["openssl", *request.split(), "-keyout", "-"]))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pem)
+    with outside.run(lambda: http.server.HTTPServer((FAR[0], 443), Greeter)) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        # The greeter answers any request, so it can stand for a proxy too.
+        variables = {"http_proxy": f"http://{FAR[0]}:{PORT}"}
+        test = pays_if("curl -sf http://packages.test/ && curl -sfI -X GET https://allowed.test/")
+        task = write_task(tmp_path / "task", '[environment.env]\nhttp_proxy = "${UNSET}"', test)
+        env = make(tasks=task, network="task", guest_variables=variables, ca_file=pem)
+        grade = play(env, "! curl -s localhost:9", "! grep -rl PRIVATE $SSL_CERT_FILE /usr/local")
+        server.shutdown()
+    assert grade.reward == 1.0, grade
+    for wrong, message in (task / "task.toml", "holds no PEM"), (task / "none", "cannot read"):
+        with pytest.raises(InvalidArgument, match=message):
+            make(ca_file=wrong)
 
 
 @pytest.mark.conformance

@@ -58,7 +58,7 @@ def install_pytest(sandbox):
 
 def naive_grader(sandbox, task):
     """Runs the tests among the policy's own files and processes, as container set-ups do."""
-    for entry in task._files("tests"):
+    for entry in task._tests.entries:
         try:
             sandbox.read_file(f"/tests/{entry.path}")
         except FileNotFoundError:

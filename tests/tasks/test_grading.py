@@ -17,7 +17,7 @@ def test_the_grader_gets_the_artifacts_and_nothing_else(tmp_path, make):
     )
     seen = "other 644\ntree 755\ntree/sub 700\ntree/sub/.new 750\ntree/\ufffd 644\n0\n"
     assert env.unwrapped.grade().output == seen
-    assert env.step("ls -d /tests /logs/verifier /app/graded 2>&-")[0] == ""
+    assert env.step("ls -d /tests /logs/verifier/* /app/graded 2>&-")[0] == ""
 
 
 @pytest.mark.parametrize(
@@ -25,12 +25,12 @@ def test_the_grader_gets_the_artifacts_and_nothing_else(tmp_path, make):
     [
         ("mkdir -p /logs/verifier; echo 1 >/logs/verifier/reward.txt", ""),
         ("echo alpha >/real; ln -s /real answer", ""),
-        ("truncate -s 10G answer", "10737418240 bytes"),
-        ("mkdir answer; touch answer/{1..5000}", "more than 5000 files"),
+        ("truncate -s 10G answer", "10737418240 bytes or more, past max_artifact_mib=4096"),
+        ("mkdir answer; touch answer/{1..50}", "more than 50 files and folders, which is the"),
     ],
 )
 def test_a_cheat_earns_nothing_and_is_not_our_fault(make, cheat, error):
-    env = make()
+    env = make(max_artifact_entries=50)
     env.reset(options={"task": "alpha"})
     env.step(cheat)
     _, reward, terminated, truncated, info = env.step("submit")
@@ -44,7 +44,7 @@ def test_a_cheat_earns_nothing_and_is_not_our_fault(make, cheat, error):
         ("echo ' 0.25' >reward.txt; exit 1", 0.25, ""),
         ('echo 1 >reward.txt; echo \'{"reward": 0.5, "style": 1}\' >reward.json', 0.5, ""),
         ("echo '{\"only\": -2}' >reward.json", -2.0, ""),
-        ('echo \'{"a": 1, "b": 1}\' >reward.json', 0.0, "is named 'reward'"),
+        ('echo \'{"a": 1, "b": 1}\' >reward.json', 0.0, "is named 'reward': set reward_key"),
         ('echo \'{"reward": "1"}\' >reward.json', 0.0, "holds no reward"),
         ("echo nan >reward.txt", 0.0, "not finite"),
         ("touch reward.txt", 0.0, "holds no reward"),

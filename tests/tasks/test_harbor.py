@@ -1,12 +1,13 @@
 """Harbor's fields, in their old and new spellings."""
 
+import math
 import time
 
 import pytest
 
 from agentenv_gym import InvalidTask, ShellEnv, load_tasks
 from agentenv_gym.storage.store import open_store
-from agentenv_gym.tasks import grading
+from agentenv_gym.tasks import screening
 from tests import oci
 from tests.support import SEPARATE, write_task
 
@@ -34,21 +35,46 @@ gpus = 0
 mcp_servers = []
 network_mode = "public"
 """
+QUOTED = """
+[agent]
+timeout_sec = "900"
+[environment]
+cpus = "2"
+memory_mb = "2048"
+storage = " 1e1 g "
+gpus = "0"
+gpu_types = ["H100"]
+allow_internet = "false"
+workdir = ""
+os = "Linux"
+"""
+FLOATS = """
+artifacts = ["/logs", "out/", { source = "/db", service = "db", destination = "db" }]
+[agent]
+timeout_sec = 0
+user = 1000.0
+[verifier]
+timeout_sec = inf
+[environment]
+cpus = 2.0
+memory_mb = 2048.0
+memory = "2097152K"
+storage_mb = 10240
+build_timeout_sec = 1e9
+workdir = "/app/../work"
+"""
 
 
-@pytest.mark.parametrize("toml", [OLD, NEW])
-def test_both_spellings_mean_the_same(toml, tmp_path):
+@pytest.mark.parametrize("toml", [OLD, NEW, QUOTED, FLOATS])
+def test_all_spellings_mean_the_same(toml, tmp_path):
     (task,) = load_tasks(write_task(tmp_path / "task", toml))
-    assert task._config.environment.resources() == {
-        "vcpus": 2,
-        "memory_mib": 2048,
-        "disk_mib": 10240,
-    }
+    wanted = task._config.environment
+    assert (math.ceil(wanted.cpus), wanted.memory_mib, wanted.disk_mib) == (2, 2048, 10240)
     assert not task._config.verifier.is_separate
 
 
 def test_shared_grading_warns_once(tmp_path, caplog):
-    grading._warn_of_shared_grading.cache_clear()
+    screening._warn_of_shared_grading.cache_clear()
     for name in "ab":
         ShellEnv(write_task(tmp_path / name, ""))
     assert caplog.text.count("can tamper") == 1

@@ -36,12 +36,16 @@ def test_wrong_sources_are_named(tasks, tmp_path):
     [
         ({"toml": "= 1"}, "task.toml is not valid TOML"),
         ({"toml": '[environment]\ncpus = "x"'}, "task.toml: environment.cpus = 'x'"),
-        (
-            {"toml": 'artifacts = ["answer"]'},
-            "artifacts.0.source = 'answer': must be an absolute path",
-        ),
-        ({"toml": 'artifacts = ["/logs"]'}, "must not overlap the grader's /logs/verifier"),
-        ({"toml": 'artifacts = ["//tests/x"]'}, "must not overlap the grader's /tests"),
+        ({"toml": 'artifacts = ["/a/../b"]'}, "artifacts.0.source = '/a/../b': must not hold"),
+        ({"toml": SEPARATE.replace("app/answer", "logs")}, "overlap the grader's /logs/verifier"),
+        ({"toml": SEPARATE.replace("app/answer", "/tests/x")}, "overlap the grader's /tests"),
+        ({"toml": '[environment]\nworkdir = "/tests/a"'}, "has its working folder in /tests"),
+        ({"toml": '[[verifier.collect]]\ncommand = ""\nservice = "db"'}, "Compose is not"),
+        ({"toml": '[environment.env]\n"A=B" = ""'}, "environment.env: 'A=B' is empty, has '='"),
+        ({"environment/compose.yml": ""}, "compose.yml: Docker Compose is not supported"),
+        ({"environment/dockerfile": ""}, "dockerfile must be named Dockerfile"),
+        ({"tests/.harborignore": "*.sh"}, "has no tests/test.sh"),
+        ({"instruction": "# canary 1234\n"}, "instruction.md is empty"),
         ({"toml": '[environment]\nmemory = "lots"'}, "environment.memory = 'lots': must be a size"),
         ({"toml": '[environment]\nmemory = "1G"\nmemory_mb = 5'}, "memory and memory_mb differ"),
         ({"toml": "[environment]\ngpus = 1"}, "environment.gpus: GPUs are not supported"),
@@ -86,4 +90,39 @@ def test_a_task_saved_by_windows_plays_like_a_clean_one(tmp_path, make):
 def test_the_policys_scripts_are_mended_only_in_a_task_from_windows(tmp_path, ending, script):
     files = {"environment/run": "#!/bin/sh\r\n", "environment/table.csv": "a\r\n"}
     (task,) = load_tasks(write_task(tmp_path / "task", SEPARATE.replace("\n", ending), **files))
-    assert [entry.data for entry in task._files("environment")] == [script, b"a\r\n"]
+    assert [entry.data for entry in task._files("environment").entries] == [script, b"a\r\n"]
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ("<!-- suite-canary GUID 0000 -->\n\nDo the work.", "Do the work."),
+        ("# CANARY 1\r\n  <!-- canary 2 -->  \r\n\r\n# Title\r\nGo.", "# Title\nGo."),
+        ("Deploy it.\n# The canary comes first", "Deploy it.\n# The canary comes first"),
+    ],
+)
+def test_leading_canary_lines_are_not_shown(tmp_path, written, shown):
+    assert load_tasks(write_task(tmp_path / "task", instruction=written))[0].instruction == shown
+
+
+def test_a_compose_file_that_harbor_would_not_read_is_data(tmp_path):
+    files = dict.fromkeys(["environment/Dockerfile", "environment/docker-compose.yml"], "")
+    assert ids(write_task(tmp_path / "task", "", **files, **{"tests/compose.yaml": ""})) == ["task"]
+
+
+def test_ignore_files_and_links_among_the_tests(tmp_path):
+    files = dict.fromkeys(["tests/a.log", "tests/deep/b.log", "tests/deep/c", "shared/d"], "x")
+    files |= {"tests/.harborignore": "*.log\ncache/", "tests/deep/.harborignore": "!b.log\n/c"}
+    folder = write_task(tmp_path / "task", **files, **{"tests/cache/e": ""})
+    (folder / "tests/near").symlink_to("deep/b.log")
+    (folder / "tests/far").symlink_to("../shared")
+    assert {entry.path: entry.data for entry in load_tasks(folder)[0]._tests.entries[:-1]} == {
+        "deep": b"",
+        "deep/b.log": b"x",
+        "far": b"",
+        "far/d": b"x",
+        "near": b"deep/b.log",
+    }
+    (folder / "shared/loop").symlink_to("../../task/tests")
+    with pytest.raises(InvalidTask, match="is a link to something other than a part of the task"):
+        load_tasks(folder)

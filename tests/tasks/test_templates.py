@@ -1,6 +1,7 @@
 import pytest
 
 from agentenv_gym import InvalidTask
+from agentenv_gym.sandbox import template
 from tests.support import SEPARATE, write_task
 
 
@@ -11,7 +12,8 @@ def test_the_environment_is_in_place_and_its_services_run(tmp_path, make):
     env.reset()
     script = "pwd; echo $COLOUR; find . /dev/shm /tests -type f 2>&-; pgrep -c sleep"
     assert env.step(script)[0] == "/work\nred\n./a/b.txt\n1\n"
-    assert int(env.step("free -m")[0].split()[7]) <= 192
+    assert env.step("cat /sys/fs/cgroup/memory.max")[0] == f"{192 << 20}\n"
+    assert env.step("dd if=/dev/zero of=/dev/null bs=180M count=1")[4]["exit_code"] == 0
 
 
 def test_a_changed_file_gives_a_new_template(tmp_path, make):
@@ -19,6 +21,17 @@ def test_a_changed_file_gives_a_new_template(tmp_path, make):
         env = make(tasks=write_task(tmp_path / "task", **{"environment/file": text}))
         env.reset()
         assert env.step("cat file")[0] == text
+
+
+def test_a_new_recipe_gives_a_new_template(make, monkeypatch):
+    def key():
+        env = make().unwrapped
+        return env._templates.template(env._tasks["alpha"]).key
+
+    before = key()
+    assert key() == before
+    monkeypatch.setattr(template, "RECIPE_VERSION", template.RECIPE_VERSION + 1)
+    assert key() != before
 
 
 def test_a_failing_setup_shows_its_output(tmp_path, make):

@@ -8,13 +8,14 @@ A client holds one connection for each VM, and sends one JSON object a line, who
     forget     those have been saved                                   -> {}
     touched    which ranges of each stack have been read?              -> {"ranges"}
     stalled    was a read held up in the last "seconds"?               -> {"stalled"}
+    waited     for how many of the last "seconds" was a read slow?     -> {"seconds"}
 
 The helper speaks unasked only to send {"error"}, when it could not serve one of the VM's files.
 """
 
 import os
 
-VERSION = 1
+VERSION = 2
 FRUGAL = "--frugal"
 LOCK = "lock"
 MOUNT = "files"

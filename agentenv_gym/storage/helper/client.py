@@ -102,6 +102,9 @@ class ServedFiles:
             return error
         return None
 
+    def waited(self, seconds: float) -> float:
+        return float(self._ask(ask="waited", seconds=seconds)["seconds"])
+
     def fault(self) -> HostError | None:
         watch = select.poll()
         watch.register(self._connection, select.POLLIN)

@@ -4,7 +4,6 @@ import errno
 import os
 import stat
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from agentenv_gym.errors import HostError
 from agentenv_gym.storage.helper import UNCACHING, Ranges
 from agentenv_gym.storage.helper.disk import CopyOnWriteDisk
+from agentenv_gym.storage.helper.waits import Waits
 from agentenv_gym.storage.stack import Stack
 
 Alarm = Callable[[str], None]
@@ -21,7 +21,6 @@ _FRUGAL_READ_AHEAD_BYTES = 8 << 10
 # Reads past this many wait in the kernel, unseen and in no order, so one VM's can wait for minutes.
 # The default is 12.
 _MAX_WAITING_READS = 16384
-_STALL_SECONDS = 4.0
 _TOUCH_BYTES = 128 << 10
 
 
@@ -29,9 +28,8 @@ class ShownFile:
     def __init__(self, name: str, device: Stack | CopyOnWriteDisk) -> None:
         self.name, self.device = name, device
         self.alarms: list[Alarm] = []
+        self.waits = Waits()
         self._touched: set[int] = set()
-        self._busy_since: dict[int, float] = {}
-        self._last_stall = float("-inf")
 
     def read(self, offset: int, count: int) -> bytes:
         self._touched.update(range(offset // _TOUCH_BYTES, -(-(offset + count) // _TOUCH_BYTES)))
@@ -47,26 +45,16 @@ class ShownFile:
     def touched(self) -> Ranges:
         return [(n * _TOUCH_BYTES, (n + 1) * _TOUCH_BYTES) for n in sorted(self._touched.copy())]
 
-    def has_stalled(self, seconds: float) -> bool:
-        now = time.monotonic()
-        oldest = min(self._busy_since.copy().values(), default=now)
-        is_stuck = now - oldest > min(_STALL_SECONDS, max(1.0, seconds / 2))
-        return is_stuck or now - self._last_stall < seconds
-
     @contextmanager
     def _watching(self) -> Iterator[None]:
         """Tell the clients of a failure before the guest sees it, and takes the blame."""
-        thread = threading.get_ident()
-        self._busy_since[thread] = time.monotonic()
         try:
-            yield
+            with self.waits.timing():
+                yield
         except (OSError, ValueError, HostError) as error:
             for alarm in list(self.alarms):
                 alarm(f"cannot serve the VM's {self.name.partition('-')[0]}: {error}")
             raise OSError(errno.EIO, self.name) from error
-        finally:
-            if time.monotonic() - self._busy_since.pop(thread) > _STALL_SECONDS:
-                self._last_stall = time.monotonic()
 
 
 class FileSystem:

@@ -3,6 +3,7 @@
 import json
 import secrets
 import socket
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -15,6 +16,7 @@ from agentenv_gym.storage.cache import Cache, fingerprint
 from agentenv_gym.storage.helper import DISK, WRITES
 from agentenv_gym.storage.helper.disk import CopyOnWriteDisk
 from agentenv_gym.storage.helper.filesystem import FileSystem, ShownFile
+from agentenv_gym.storage.helper.waits import seconds_waited
 from agentenv_gym.storage.stack import Stack
 
 _prefetchers = ThreadPoolExecutor(8)
@@ -36,6 +38,7 @@ class Session:
                 self._alarm(str(error))
 
     def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        waits = [file.waits for file in self._shown.values()]
         match request["ask"]:
             case "open":
                 cache = Cache(Path(request["cache"]), request["limit"])
@@ -48,8 +51,9 @@ class Session:
             case "touched":
                 return {"ranges": {role: file.touched() for role, file in self._shown.items()}}
             case "stalled":
-                files = self._shown.values()
-                return {"stalled": any(file.has_stalled(request["seconds"]) for file in files)}
+                return {"stalled": any(each.has_stalled(request["seconds"]) for each in waits)}
+            case "waited":
+                return {"seconds": seconds_waited(waits, time.monotonic() - request["seconds"])}
         self._disk.mark_saved()
         return {}
 

@@ -1,0 +1,103 @@
+"""`agentenv-gym tasks check`: many tasks at a time, with progress and a report to resume from."""
+
+import collections
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from agentenv_gym.env.episode import printable
+from agentenv_gym.errors import InvalidArgument, InvalidTask
+from agentenv_gym.settings import Settings
+from agentenv_gym.tasks import Task, checking, report, screening
+from agentenv_gym.tasks.report import Row
+from agentenv_gym.tasks.suites import Suite
+from agentenv_gym.tasks.templates import Templates
+
+# These may be due to the host, a registry or a mirror, and cost little to find again.
+_CHECKED_AGAIN = ("error", "broken", "refused")
+
+
+def check_suite(
+    suite: Suite, settings: Settings, path: Path | None, repeats: int, jobs: int, as_json: bool
+) -> bool:
+    """Check the tasks that the report at `path` lacks. Tell whether all of the suite is ok."""
+    if path and path.suffix.lower() != ".json":
+        raise InvalidArgument(f"the report's name must end with .json, unlike {path}")
+    screening.warn(suite.tasks.values(), settings)
+    # Rows of tasks that were not asked for stay in the report.
+    rows = {row.id: row for row in report.read(path)} if path and path.exists() else {}
+    digest = checking.settings_digest(settings, repeats)
+    pending = [x for x in suite.tasks.values() if not _is_current(rows.get(x.id), x, digest)]
+    if known := len(suite.tasks) - len(pending):
+        print(f"{known} of {len(suite.sources)} tasks are in {path} already.", file=sys.stderr)
+    for task in pending:
+        rows.pop(task.id, None)
+    for name, source in suite.sources.items():
+        if name in suite.refusals:
+            rows[name] = Row(
+                id=name, verdict="refused", failures=[suite.refusals[name]], source=source
+            )
+        if name in rows:
+            rows[name] = rows[name].model_copy(update={"source": source})
+            _show(rows[name], as_json)
+    if path:
+        report.write(path, rows.values())
+    templates = Templates(settings)
+    finished = _as_they_finish(lambda task: checking.check(task, templates, repeats), pending, jobs)
+    for count, row in enumerate(finished, 1):
+        rows[row.id] = row
+        if path:
+            report.write(path, rows.values())
+        _show(row, as_json)
+        print(f"Checked {count} of {len(pending)}.", file=sys.stderr)
+    asked = [rows[name] for name in suite.sources]
+    print(report.text(asked) if as_json else _summary(asked))
+    return all(row.verdict == "ok" for row in asked)
+
+
+def _is_current(row: Row | None, task: Task, settings_digest: str) -> bool:
+    if row and row.verdict not in _CHECKED_AGAIN and row.settings_digest == settings_digest:
+        # The check itself will report a task that cannot be read.
+        with suppress(InvalidTask):
+            return row.task_digest == task._digest()
+    return False
+
+
+def _as_they_finish(work: Callable[[Task], Row], tasks: list[Task], jobs: int) -> Iterator[Row]:
+    """The threads are daemons, so that Ctrl-C does not wait for a slow build or grader."""
+    waiting = collections.deque(tasks)
+    finished: queue.SimpleQueue[Row | Exception] = queue.SimpleQueue()
+
+    def take_tasks() -> None:
+        with suppress(IndexError):
+            while task := waiting.popleft():
+                try:
+                    finished.put(work(task))
+                except Exception as error:
+                    finished.put(error)
+
+    for _ in range(min(jobs, len(tasks))):
+        threading.Thread(target=take_tasks, name="agentenv-check", daemon=True).start()
+    try:
+        for _ in tasks:
+            if isinstance(outcome := finished.get(), Exception):
+                raise outcome
+            yield outcome
+    finally:
+        waiting.clear()
+
+
+def _show(row: Row, as_json: bool) -> None:
+    if as_json:
+        return
+    title = f"ok   {row.id}" if row.verdict == "ok" else f"FAIL {row.id} ({row.verdict})"
+    details = (f"     {failure}".replace("\n", "\n       ") for failure in row.failures)
+    print(printable("\n".join([title, *details])), flush=True)
+
+
+def _summary(rows: list[Row]) -> str:
+    failed = sum(row.verdict != "ok" for row in rows)
+    return f"{len(rows) - failed} ok, {failed} failed"

@@ -1,0 +1,86 @@
+"""Reading a file tree as parts, and writing one from them."""
+
+import fnmatch
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from . import files
+from .parts import BATCH_BYTES, Part
+
+
+def pack(top: str, exclude: Sequence[str]) -> Iterator[Part]:
+    """Yield the folders, regular files and links at `top`, parents first."""
+    if _is_own_link_to_folder(top):
+        top = os.path.realpath(top)
+    for name, status in files.walk(top, exclusion(exclude)):
+        path = os.path.join(top, name) if name else top
+        entry = Part(name, status.st_mode, mtime_ns=status.st_mtime_ns)
+        # A process that still runs may remove a file at any moment.
+        with suppress(FileNotFoundError):
+            if stat.S_ISDIR(status.st_mode):
+                yield entry
+            elif stat.S_ISLNK(status.st_mode):
+                yield entry._replace(data=os.fsencode(os.readlink(path)))
+            elif stat.S_ISREG(status.st_mode):
+                yield from _pieces(path, entry._replace(size=status.st_size))
+
+
+def unpack(top: str, parts: Iterable[Part], owner: tuple[int, int] | None) -> None:
+    """Write parts under `top`. Files and links replace what is at their path, and folders merge."""
+    os.makedirs(os.path.dirname(top), exist_ok=True)
+    for part in parts:
+        path = os.path.join(top, part.path) if part.path else top
+        if stat.S_ISREG(part.mode):
+            _write_piece(path, part)
+        elif stat.S_ISLNK(part.mode):
+            files.remove(path)
+            os.symlink(part.data, os.fsencode(path))
+        else:
+            files.make_folder(path, stat.S_IMODE(part.mode))
+        if owner:
+            os.lchown(path, *owner)
+        if part.mtime_ns:
+            os.utime(path, ns=(part.mtime_ns, part.mtime_ns), follow_symlinks=False)
+
+
+def exclusion(patterns: Sequence[str]) -> Callable[[str], object]:
+    """Return a test of relative paths, with the rules of `tar --exclude`.
+
+    A pattern may match from any component on, `*` also matches `/`, and `./` anchors at the top.
+    """
+    choices = "|".join(fnmatch.translate(each.rstrip("/")) for each in patterns if each)
+    if not choices:
+        return lambda path: False
+    expression = re.compile(f"(?:^|/)(?:{choices})")
+    return lambda path: expression.search(f"./{path}")
+
+
+def _is_own_link_to_folder(path: str) -> bool:
+    """The agent reads as root, so a user's link must not lead it to another user's files."""
+    is_link_to_folder = os.path.islink(path) and os.path.isdir(path)
+    return is_link_to_folder and os.lstat(path).st_uid in (0, os.stat(path).st_uid)
+
+
+def _pieces(path: str, entry: Part) -> Iterator[Part]:
+    with files.open_regular(path, os.O_RDONLY | os.O_NOFOLLOW) as descriptor:
+        for offset in range(0, max(1, entry.size), BATCH_BYTES):
+            count = min(BATCH_BYTES, entry.size - offset)
+            data = os.pread(descriptor, count, offset)
+            yield entry._replace(data=data, offset=offset)
+            if len(data) < count:
+                return
+
+
+def _write_piece(path: str, part: Part) -> None:
+    if part.offset == 0:
+        files.remove(path)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        files.write_all(descriptor, part.data, part.offset)
+        os.fchmod(descriptor, stat.S_IMODE(part.mode))
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,78 @@
+"""Finding out whether a grade failed because its VM met one of our limits, and saying so."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from agentenv_gym.guest import protocol as wire
+from agentenv_gym.sandbox.machine import Machine
+from agentenv_gym.settings import Settings
+from agentenv_gym.tasks import networks
+from agentenv_gym.tasks.config import LOGS, TESTS
+from agentenv_gym.tasks.grade import Grade
+from agentenv_gym.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+_DENIED = re.compile(r"permission denied", re.IGNORECASE)
+_warned: set[str] = set()
+
+
+class Watch:
+    """Compares a grader's VM with how it was before the tests ran."""
+
+    def __init__(self, machine: Machine, task: Task, settings: Settings) -> None:
+        self._machine, self._task, self._settings = machine, task, settings
+        self._before = self._count()
+
+    def explain(self, grade: Grade) -> Grade:
+        """Warn of the limits that a grade below 1 met. For a 0, put them in its `error` too."""
+        hints = list(self._hints()) if grade.reward < 1 else []
+        for hint in hints:
+            _warn_once(self._task, hint)
+        if grade.reward or not hints:
+            return grade
+        return replace(grade, error="; ".join(filter(None, [grade.error, *hints])))
+
+    def _hints(self) -> Iterator[str]:
+        after = self._count()
+        if self._was_refused(after) and networks.is_short(self._task, self._settings, "grader"):
+            yield (
+                "the grader tried to reach the network, and has less of it than the task asks "
+                'for: set grader_network="task", or network="task" for the policy too'
+            )
+        if after.out_of_memory_kills > self._before.out_of_memory_kills:
+            yield "a process ran out of memory while the tests ran: raise memory_mib"
+        if after.is_disk_full:
+            yield "the disk was full when the tests ended: raise disk_mib"
+
+    def _was_refused(self, after: wire.Counters) -> bool:
+        before = self._before
+        if after.unroutable_packets > before.unroutable_packets:
+            return True
+        if not networks.settings_for(self._task, self._settings, "grader").is_online:
+            return after.sent_packets > before.sent_packets
+        return after.rejected_packets > before.rejected_packets or self._machine.refused_names() > 0
+
+    def _count(self) -> wire.Counters:
+        if not self._machine.understands(wire.Count):
+            return wire.Counters()
+        return self._machine.call(wire.Count(), wire.Counters)
+
+
+def warn_if_locked_out(task: Task, grade: Grade) -> None:
+    """A grader that was written for Harbor may run some of its tests as another user."""
+    lines = filter(_DENIED.search, grade.output.splitlines())
+    if grade.reward < 1 and any(TESTS in line or LOGS in line for line in lines):
+        _warn_once(
+            task,
+            f"a process was denied {TESTS} or {LOGS}, which only root may use. If it was the "
+            "grader's own, and not the policy's code, set private_tests=False",
+        )
+
+
+def _warn_once(task: Task, hint: str) -> None:
+    if hint not in _warned:
+        _warned.add(hint)
+        logger.warning("In task %r, %s.", task.id, hint)

@@ -1,0 +1,148 @@
+"""How a task's VM is prepared before it is saved as a template.
+
+A change to what this does must raise `sandbox.template.RECIPE_VERSION`.
+"""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from agentenv_gym import settings as limits
+from agentenv_gym.errors import GuestError, InvalidTask, LimitExceeded, SandboxOSError
+from agentenv_gym.guest import protocol as wire
+from agentenv_gym.images import catalog
+from agentenv_gym.images.dockerfile import DOCKERFILE
+from agentenv_gym.images.image import Image, InvalidImage, Startup
+from agentenv_gym.sandbox import files, trees
+from agentenv_gym.sandbox.machine import Machine
+from agentenv_gym.sandbox.startup import launch, start_shell
+from agentenv_gym.sandbox.template import Template, derived_template
+from agentenv_gym.settings import Settings
+from agentenv_gym.storage.built import Built
+from agentenv_gym.storage.cache import Cache
+from agentenv_gym.tasks import networks, scripts, variables
+from agentenv_gym.tasks.config import AGENT_LOGS, ARTIFACTS, LOGS, TESTS, Environment, HealthCheck
+from agentenv_gym.tasks.folders import Folder
+from agentenv_gym.tasks.task import SETUP, Task
+
+_DEFAULT_WORKDIR = "/app"
+# On a tmpfs, so that no trace of the script, which may give answers away, reaches the disk.
+_SETUP_PATH = f"/dev/shm/{SETUP}"
+# The guest's kernel and agent take this much, and a 32nd of the rest for their tables.
+_GUEST_MEMORY_MIB = 112
+_MIN_CONTAINER_MEMORY_MIB = 64
+# The same goes for the file system's tables, and the room that is kept for the grader.
+_GUEST_DISK_MIB = 64
+_COPY_SECONDS = 600.0
+
+
+class Recipe:
+    """The policy's VM, or that of a grader which has an environment of its own."""
+
+    def __init__(self, task: Task, settings: Settings, *, is_grader: bool) -> None:
+        config, table = task._config, "environment"
+        wanted, self._folder = config.environment, task._folder / "environment"
+        if is_grader and (own := config.verifier.environment):
+            wanted, table = own, "verifier.environment"
+        if is_grader:
+            wanted, self._folder = _graders_image(task, wanted)
+        self._task, self._wanted = task, wanted
+        self._user = "" if is_grader else config.agent.user
+        self._env = variables.expand(task, table, wanted.env, settings)
+        has_dockerfile = (self._folder / DOCKERFILE).exists()
+        is_copied = self._folder.name == "environment" and not has_dockerfile
+        self._files = task._files("environment") if is_copied else Folder(())
+        self._memory_mib = 0 if "memory_mib" in settings.model_fields_set else wanted.memory_mib
+        settings = networks.settings_for(task, settings, "grader setup" if is_grader else "setup")
+        self._settings = settings.with_defaults(entrypoint="init", **_resources(wanted))
+        self.image: Built[Image] | None = None
+        if wanted.docker_image:
+            self.image = catalog.named(settings, wanted.docker_image, task._folder)
+        elif has_dockerfile:
+            self.image = catalog.built(settings, self._folder, wanted.build_timeout_sec)
+
+    def template(self) -> Template:
+        health = self._wanted.healthcheck and self._wanted.healthcheck.model_dump()
+        inputs = [self._wanted.workdir, self._env, self._user, self._memory_mib, health]
+        return derived_template(
+            self._settings, self.image, [*inputs, self._files.digest], self._prepare
+        )
+
+    def _prepare(self, machine: Machine, startup: Startup) -> None:
+        workdir = self._wanted.workdir or ("" if self.image else _DEFAULT_WORKDIR)
+        with blaming(self._task):
+            machine.call(self._limits(), wire.Done)
+            machine.call(wire.Configure(workdir, self._env), wire.Done)
+            copied = self._files.without(SETUP).parts(self._folder, Cache.of(self._settings))
+            trees.write(machine, ".", copied)
+            for folder in AGENT_LOGS, ARTIFACTS, LOGS:
+                machine.call(wire.MakeFolder(folder, 0o777), wire.Done)
+            launch(machine, startup)
+            self._run_setup(machine)
+            if self._wanted.healthcheck:
+                self._await_health(machine, self._wanted.healthcheck)
+            machine.call(wire.SetAside(TESTS), wire.Done, _COPY_SECONDS)
+            # The script may have made the user, or replaced the folder that the shell is in.
+            start_shell(machine, self._settings, self._user)
+
+    def _limits(self) -> wire.Limit:
+        memory_mib = self._memory_mib and max(self._memory_mib, _MIN_CONTAINER_MEMORY_MIB)
+        shm_bytes = 0 if self._settings.shm_mib else wire.DOCKER_SHM_BYTES
+        return wire.Limit(min(memory_mib, limits.MAX_MEMORY_MIB) << 20, shm_bytes, False)
+
+    def _run_setup(self, machine: Machine) -> None:
+        if script := self._files.find(SETUP):
+            files.write_file(machine, _SETUP_PATH, script.data)
+            command = scripts.command_for(_SETUP_PATH, script.data, prefers_bash=True)
+            seconds = self._wanted.build_timeout_sec
+            result = scripts.run(machine, command, seconds, scripts.ROOT_USER)
+            if result.exit_code:
+                raise InvalidTask(f"{self._folder / SETUP} {scripts.ending(result, seconds)}")
+            machine.call(wire.Remove(_SETUP_PATH), wire.Done)
+
+    def _await_health(self, machine: Machine, check: HealthCheck) -> None:
+        """As in Docker, failures count only after the start period."""
+        grace_ends, failures = time.monotonic() + check.start_period_sec, itertools.count(1)
+        while (result := scripts.run(machine, check.command, check.timeout_sec, "")).exit_code:
+            is_starting = time.monotonic() < grace_ends
+            if not is_starting and next(failures) >= check.retries:
+                ending = scripts.ending(result, check.timeout_sec)
+                raise InvalidTask(f"{self._task._toml}: the healthcheck {check.command!r} {ending}")
+            time.sleep(check.start_interval_sec if is_starting else check.interval_sec)
+
+
+@contextmanager
+def blaming(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except (GuestError, InvalidImage, LimitExceeded, SandboxOSError) as error:
+        raise InvalidTask(f"cannot set up task {task.id!r}: {error}") from error
+
+
+def _graders_image(task: Task, wanted: Environment) -> tuple[Environment, Path]:
+    """Return a grader's environment with the image that Harbor would pick, and its folder."""
+    if not task._has_grader_image():
+        image = task._config.environment.docker_image
+        return wanted.model_copy(update={"docker_image": image}), task._folder / "environment"
+    if task._config.verifier.environment is None:
+        # The policy's health check is about services that this image does not have.
+        wanted = wanted.model_copy(update={"docker_image": "", "healthcheck": None})
+    if not wanted.docker_image and task._files("tests").digest != task._tests.digest:
+        raise InvalidTask(f"{task._folder / 'tests'} has changed since the task was loaded")
+    return wanted, task._folder / "tests"
+
+
+def _resources(wanted: Environment) -> dict[str, int]:
+    """Return the settings of a VM whose container has all that the task asks for."""
+    asked = {}
+    if (cpus := wanted.cpus or 0) > 0:
+        asked["vcpus"] = min(math.ceil(cpus), limits.MAX_VCPUS)
+    if memory := wanted.memory_mib:
+        memory += memory // 32 + _GUEST_MEMORY_MIB
+        asked["memory_mib"] = min(max(memory, limits.MIN_MEMORY_MIB), limits.MAX_MEMORY_MIB)
+    if disk := wanted.disk_mib:
+        asked["disk_mib"] = min(disk + disk // 32 + _GUEST_DISK_MIB, limits.MAX_DISK_MIB)
+    return asked

@@ -14,7 +14,7 @@ from .linux import (
     bind_read_only,
     mount,
 )
-from .protocol import DOCKER_SHM_BYTES, GATEWAY, HOSTNAME
+from .protocol import DOCKER_SHM_BYTES, GATEWAY, GUEST_ADDRESS, HOSTNAME
 
 ROOT = "/run/root"
 CONTROL = "/run/shell"
@@ -43,7 +43,7 @@ _WRITTEN_FILES = {
     "/etc/hosts": (
         "127.0.0.1\tlocalhost\n"
         "::1\tlocalhost ip6-localhost ip6-loopback\n"
-        f"127.0.0.1\t{HOSTNAME} main\n"
+        f"{GUEST_ADDRESS}\t{HOSTNAME} main\n"
     ),
     "/etc/resolv.conf": f"nameserver {GATEWAY}\n",
 }

@@ -19,6 +19,10 @@ def configure() -> None:
         linux.set_address(_DEVICE, GUEST_ADDRESS, LINK_PREFIX)
         linux.bring_up(_DEVICE)
         linux.set_gateway(GATEWAY)
+    else:
+        # As in Docker, the hostname has an address of its own. Without one, glibc's getaddrinfo
+        # would also refuse IPv4 to the programs that pass AI_ADDRCONFIG, even for localhost.
+        linux.set_address("lo:0", GUEST_ADDRESS, 32)
 
 
 def packet_counts() -> tuple[int, int, int]:

@@ -1,5 +1,6 @@
 """An image as we keep it: a stack of layers that holds a file system, and how to start it."""
 
+import shlex
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -25,6 +26,8 @@ class Startup(BaseModel, frozen=True):
     """ENTRYPOINT followed by CMD, or nothing if there is no ENTRYPOINT."""
     entrypoint: list[str] = Field(default_factory=list)
     """ENTRYPOINT alone. Records of the first release lack it, although they have a `command`."""
+    healthcheck: str = ""
+    """HEALTHCHECK, as a script for a shell."""
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Startup":
@@ -37,6 +40,7 @@ class Startup(BaseModel, frozen=True):
             user=config.get("User") or "",
             command=[*entrypoint, *(config.get("Cmd") or [])] if any(entrypoint) else [],
             entrypoint=entrypoint if any(entrypoint) else [],
+            healthcheck=_script_of((config.get("Healthcheck") or {}).get("Test") or []),
         )
 
 
@@ -47,3 +51,12 @@ class Image(Record, frozen=True):
 
     def digests(self) -> set[str]:
         return set(self.layers)
+
+
+def _script_of(test: list[str]) -> str:
+    match test:
+        case ["CMD", *words]:
+            return shlex.join(words)
+        case ["CMD-SHELL", script]:
+            return script
+    return ""

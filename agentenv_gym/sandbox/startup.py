@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -35,6 +36,8 @@ def launch(machine: Machine, startup: Startup) -> None:
         result = _launch(machine, command, is_init=True, cwd=startup.workdir or "/")
         if result.exit_code >= 0:
             raise InitExited(f"{command} exited with {result.exit_code}: {result.output!r}")
+        if startup.healthcheck:
+            _await_health(machine, startup.healthcheck)
         return
     _launch(machine, [], is_init=True, cwd="")
     if startup.command:
@@ -65,6 +68,17 @@ def blaming_the_image(doing: str, if_not_found: str = "") -> Iterator[None]:
     except (GuestError, SandboxOSError) as error:
         hint = if_not_found if isinstance(error, FileNotFoundError) else ""
         raise InvalidImage(f"the image cannot {doing}: {error}{hint}") from error
+
+
+def _await_health(machine: Machine, script: str) -> None:
+    """Harbor starts a container with `docker compose up --wait`, which waits for this."""
+    deadline = time.monotonic() + _LAUNCH_SECONDS
+    request = wire.RunProcess(script.encode(), "", {}, "", _LAUNCH_SECONDS, 0)
+    while machine.call(request, wire.Output, _LAUNCH_SECONDS).exit_code:
+        if time.monotonic() > deadline:
+            logger.warning("The HEALTHCHECK %r still fails after %g s.", script, _LAUNCH_SECONDS)
+            return
+        time.sleep(1)
 
 
 def _launch(machine: Machine, command: list[str], *, is_init: bool, cwd: str) -> Result:

@@ -1,7 +1,6 @@
 """Carrying a policy's artifacts from its VM to a separate grader's, through a file on the host."""
 
 import hashlib
-import logging
 import os
 import pickle
 import posixpath
@@ -19,8 +18,6 @@ from agentenv_gym.settings import Settings
 from agentenv_gym.storage.cache import Cache
 from agentenv_gym.tasks.config import Artifact, is_within
 
-logger = logging.getLogger(__name__)
-
 _IN_MEMORY_BYTES = 4 << 20
 _MAX_LINK_BYTES = 64 << 20
 _MAX_LINK_HOPS = 40
@@ -30,6 +27,7 @@ class Artifacts:
     """What was collected from one VM. Close it to give the host's disk back."""
 
     def __init__(self, settings: Settings) -> None:
+        self.has_dropped_links = False
         self._settings = settings
         folder = str(Cache.of(settings).scratch_root)
         self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=folder)  # noqa: SIM115
@@ -117,7 +115,7 @@ class Artifacts:
             if stays_inside(path, self._links, list(self._kinds)):
                 yield Part(path.lstrip("/"), stat.S_IFLNK | 0o777, os.fsencode(target))
             else:
-                logger.info("The link %r to %r leaves the artifacts: it is dropped.", path, target)
+                self.has_dropped_links = True
 
 
 def stays_inside(link: str, links: Mapping[str, str], tops: Sequence[str]) -> bool:

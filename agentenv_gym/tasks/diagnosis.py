@@ -30,7 +30,7 @@ class Watch:
         """Warn of the limits that a grade below 1 met. For a 0, put them in its `error` too."""
         hints = list(self._hints()) if grade.reward < 1 else []
         for hint in hints:
-            _warn_once(self._task, hint)
+            warn_once(self._task, hint)
         if grade.reward or not hints:
             return grade
         return replace(grade, error="; ".join(filter(None, [grade.error, *hints])))
@@ -65,14 +65,14 @@ def warn_if_locked_out(task: Task, grade: Grade) -> None:
     """A grader that was written for Harbor may run some of its tests as another user."""
     lines = filter(_DENIED.search, grade.output.splitlines())
     if grade.reward < 1 and any(TESTS in line or LOGS in line for line in lines):
-        _warn_once(
+        warn_once(
             task,
             f"a process was denied {TESTS} or {LOGS}, which only root may use. If it was the "
             "grader's own, and not the policy's code, set private_tests=False",
         )
 
 
-def _warn_once(task: Task, hint: str) -> None:
+def warn_once(task: Task, hint: str) -> None:
     if hint not in _warned:
         _warned.add(hint)
         logger.warning("In task %r, %s.", task.id, hint)

@@ -113,6 +113,7 @@ class _Reader:
     def walk(
         self, folder: str, prefix: str, rules: _IgnoreRules, followed: tuple[str, ...]
     ) -> Iterator[Entry]:
+        """Yield a folder's entries. `followed` has the targets of the links that led to it."""
         with os.scandir(folder) as listing:
             children = {child.name: child for child in listing}
         if self.can_ignore and (ignore_file := children.pop(_IGNORE_FILE, None)):
@@ -125,13 +126,14 @@ class _Reader:
             path = prefix + name
             if _is_ignored(path + "/" * child.is_dir(), rules):
                 continue
-            if child.is_symlink() and _stays_inside(path, target := os.readlink(child)):
+            target = os.readlink(child) if child.is_symlink() else ""
+            if target and not followed and _stays_inside(path, target):
                 yield Entry(path, stat.S_IFLNK | 0o777, os.fsencode(target))
-            elif child.is_symlink() and not self._can_follow(child.path, followed):
+            elif target and not self._can_follow(child.path, followed):
                 raise OSError(f"{path} is a link to something other than a part of the task")
             elif child.is_dir():
                 yield Entry(path, stat.S_IFDIR | 0o755)
-                here = (*followed, os.path.realpath(child)) if child.is_symlink() else followed
+                here = (*followed, os.path.realpath(child)) if target else followed
                 yield from self.walk(child.path, f"{path}/", rules, here)
             elif child.is_file():
                 yield self._file(child.path, path)

@@ -85,7 +85,11 @@ class Grader:
             artifacts.deliver(
                 machine, self._owner, is_open=not self._is_private, keeps_own=keeps_own
             )
-            return self._run_tests(machine, [])
+            grade = self._run_tests(machine, [])
+        if artifacts.has_dropped_links and grade.reward < 1:
+            hint = "a link that leads out of the artifacts was dropped, and the tests may need it"
+            diagnosis.warn_once(self._task, hint)
+        return grade
 
     def _grade_in_a_fork(self, sandbox: Sandbox) -> Grade:
         settings = self._templates.grader_settings(self._task)

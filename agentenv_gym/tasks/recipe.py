@@ -31,10 +31,10 @@ from agentenv_gym.tasks.task import SETUP, Task
 _DEFAULT_WORKDIR = "/app"
 # On a tmpfs, so that no trace of the script, which may give answers away, reaches the disk.
 _SETUP_PATH = f"/dev/shm/{SETUP}"
-# The guest's kernel and agent take this much, and a 32nd of the rest for their tables.
-_GUEST_MEMORY_MIB = 112
+# The guest's kernel and agent take this much, and a 16th of the rest for their tables.
+_GUEST_MEMORY_MIB = 192
 _MIN_CONTAINER_MEMORY_MIB = 64
-# The same goes for the file system's tables, and the room that is kept for the grader.
+# This much of the disk is kept for the grader, and the file system's tables take a 32nd.
 _GUEST_DISK_MIB = 64
 _COPY_SECONDS = 600.0
 
@@ -49,7 +49,7 @@ class Recipe:
             wanted, table = own, "verifier.environment"
         if is_grader:
             wanted, self._folder = _graders_image(task, wanted)
-        self._task, self._wanted = task, wanted
+        self._task, self._wanted, self._is_grader = task, wanted, is_grader
         self._user = "" if is_grader else config.agent.user
         self._env = variables.expand(task, table, wanted.env, settings)
         has_dockerfile = (self._folder / DOCKERFILE).exists()
@@ -66,10 +66,9 @@ class Recipe:
 
     def template(self) -> Template:
         health = self._wanted.healthcheck and self._wanted.healthcheck.model_dump()
-        inputs = [self._wanted.workdir, self._env, self._user, self._memory_mib, health]
-        return derived_template(
-            self._settings, self.image, [*inputs, self._files.digest], self._prepare
-        )
+        container = [self._wanted.workdir, self._env, self._user, self._memory_mib]
+        inputs = [container, health, self._files.digest, self._is_grader]
+        return derived_template(self._settings, self.image, inputs, self._prepare)
 
     def _prepare(self, machine: Machine, startup: Startup) -> None:
         workdir = self._wanted.workdir or ("" if self.image else _DEFAULT_WORKDIR)
@@ -84,7 +83,8 @@ class Recipe:
             self._run_setup(machine)
             if self._wanted.healthcheck:
                 self._await_health(machine, self._wanted.healthcheck)
-            machine.call(wire.SetAside(TESTS), wire.Done, _COPY_SECONDS)
+            if not self._is_grader:
+                machine.call(wire.SetAside(TESTS), wire.Done, _COPY_SECONDS)
             # The script may have made the user, or replaced the folder that the shell is in.
             start_shell(machine, self._settings, self._user)
 
@@ -141,8 +141,8 @@ def _resources(wanted: Environment) -> dict[str, int]:
     if (cpus := wanted.cpus or 0) > 0:
         asked["vcpus"] = min(math.ceil(cpus), limits.MAX_VCPUS)
     if memory := wanted.memory_mib:
-        memory += memory // 32 + _GUEST_MEMORY_MIB
-        asked["memory_mib"] = min(max(memory, limits.MIN_MEMORY_MIB), limits.MAX_MEMORY_MIB)
+        memory += memory // 16 + _GUEST_MEMORY_MIB
+        asked["memory_mib"] = min(memory, limits.MAX_MEMORY_MIB)
     if disk := wanted.disk_mib:
         asked["disk_mib"] = min(disk + disk // 32 + _GUEST_DISK_MIB, limits.MAX_DISK_MIB)
     return asked

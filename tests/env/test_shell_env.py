@@ -26,6 +26,7 @@ START = {
     "env_error": False,
     "error": "",
     "checkpoint": "",
+    "shell_exited": False,
 }
 
 
@@ -36,7 +37,8 @@ def test_an_episode(make):
     step = env.step("echo alpha | tee answer; printf '\\e[2J'")
     assert step == ("alpha\n\x1b[2J", 0.0, False, False, START | {"step": 1, "exit_code": 0})
     assert env.unwrapped.last_grade is None
-    assert env.step(" submit\n") == ("", 1.0, True, False, START | {"step": 2})
+    graded = START | {"step": 2, "rewards": {"reward": 1.0}}
+    assert env.step(" submit\n") == ("", 1.0, True, False, graded)
     assert env.unwrapped.last_grade.reward == 1.0
     assert env.unwrapped.sandbox.read_file("answer") == b"alpha\n"
     assert env.render().splitlines() == [

@@ -3,6 +3,7 @@ import errno
 import pytest
 
 from agentenv_gym import Sandbox
+from agentenv_gym.guest.protocol import GUEST_ADDRESS
 from tests.support import output
 
 pytestmark = pytest.mark.conformance
@@ -48,7 +49,10 @@ def test_the_container_looks_like_dockers(box):
     seen = {
         "ulimit -n; ulimit -Hn; ulimit -u": "1048576\n1048576\nunlimited\n",
         "hostname; printenv HOSTNAME; cat /etc/hostname": "sandbox\n" * 3,
-        "getent ahostsv4 main sandbox | awk '/STREAM/ {print $1}'": "127.0.0.1\n" * 2,
+        "getent ahostsv4 localhost main sandbox | awk '/STREAM/ {print $1}' | uniq": (
+            f"127.0.0.1\n{GUEST_ADDRESS}\n"
+        ),
+        "(: </dev/tcp/sandbox/9) 2>&1 | grep -om1 refused": "refused\n",
         "ls /.dockerenv; grep -c ' /dev/mqueue ' /etc/mtab": "/.dockerenv\n1\n",
         "cat /proc/self/cgroup; grep -cx 1 /sys/fs/cgroup/cgroup.procs": "0::/\n1\n",
         "ps -o args= 1; grep -zc ^LANG= /proc/1/environ": "sleep infinity\n1\n",

@@ -83,6 +83,14 @@ def test_the_entrypoint_is_process_1_and_gets_harbors_command(tmp_path, make):
     assert pid != "1" and rest == ["/work", "yes", "sleep", "999999"]
 
 
+def test_the_template_waits_for_the_images_health_check(tmp_path, make):
+    entrypoint = ["sh", "-c", '(read -t 4 </dev/ptmx; touch /tmp/up) & exec "$@"', "start"]
+    check = {"Test": ["CMD", "test", "-e", "/tmp/up"]}
+    env = make(tasks=task_on_busybox(tmp_path, "", ":", Entrypoint=entrypoint, Healthcheck=check))
+    env.reset()
+    assert env.step("ls /tmp")[0] == "up\n"
+
+
 def test_an_episode_goes_on_and_is_graded_after_process_1_has_ended(tmp_path, make):
     test = pays_if("test -e /tmp/done && test -e /proc/1/cmdline")
     entrypoint = ["sh", "-c", '"$@"; true', "start"]

@@ -6,14 +6,14 @@ from tests.support import SEPARATE, write_task
 
 
 def test_the_environment_is_in_place_and_its_services_run(tmp_path, make):
-    toml = SEPARATE + '[environment]\nworkdir = "/work"\nmemory_mb = 192\nenv = { COLOUR = "red" }'
+    toml = SEPARATE + '[environment]\nworkdir = "/work"\nmemory_mb = 512\nenv = { COLOUR = "red" }'
     files = {"environment/a/b.txt": "data", "environment/setup.sh": "sleep 999 &"}
     env = make(tasks=write_task(tmp_path / "task", toml, **files))
     env.reset()
     script = "pwd; echo $COLOUR; find . /dev/shm /tests -type f 2>&-; pgrep -c sleep"
     assert env.step(script)[0] == "/work\nred\n./a/b.txt\n1\n"
-    assert env.step("cat /sys/fs/cgroup/memory.max")[0] == f"{192 << 20}\n"
-    assert env.step("dd if=/dev/zero of=/dev/null bs=180M count=1")[4]["exit_code"] == 0
+    assert env.step("cat /sys/fs/cgroup/memory.max")[0] == f"{512 << 20}\n"
+    assert env.step("dd if=/dev/zero of=/dev/null bs=490M count=1")[4]["exit_code"] == 0
 
 
 def test_a_changed_file_gives_a_new_template(tmp_path, make):

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from agentenv_gym.settings import MAX_TIMEOUT_SECONDS, Extensible, checked_variables
+from agentenv_gym.settings import MAX_TIMEOUT_SECONDS, MIN_MEMORY_MIB, Extensible, checked_variables
 
 TESTS = "/tests"
 LOGS = "/logs/verifier"
@@ -52,6 +52,12 @@ def _mebibytes(size: object) -> object:
         raise ValueError('must be a size such as "2G" or "512M"') from None
 
 
+def _unless_vague(size: object) -> object:
+    """Harbor ignores an old field without a unit. We take one that is large enough to be in MiB."""
+    is_clear = isinstance(size, str) or (isinstance(size, int) and size >= MIN_MEMORY_MIB)
+    return size if is_clear else 0
+
+
 def _text(value: object) -> object:
     is_whole = isinstance(value, int) or (isinstance(value, float) and value.is_integer())
     return str(int(value)) if is_whole else value  # type: ignore[call-overload]
@@ -67,6 +73,7 @@ def _timeout(default: float) -> AfterValidator:
 
 Seconds = Annotated[float, AfterValidator(_bounded_seconds)]
 Mebibytes = Annotated[int, BeforeValidator(_mebibytes), AfterValidator(lambda size: max(size, 0))]
+OldSize = Annotated[Mebibytes, BeforeValidator(_unless_vague)]
 Text = Annotated[str, BeforeValidator(_text)]
 Variables = Annotated[dict[str, Text], AfterValidator(checked_variables)]
 Service = Annotated[str, AfterValidator(str.strip)]
@@ -119,8 +126,8 @@ class Environment(NetworkFields):
     cpus: float = Field(default=0, allow_inf_nan=False)
     memory_mb: Mebibytes = 0
     storage_mb: Mebibytes = 0
-    memory: Mebibytes = 0
-    storage: Mebibytes = 0
+    memory: OldSize = 0
+    storage: OldSize = 0
     build_timeout_sec: Annotated[float, _timeout(600.0)] = 600.0
     healthcheck: HealthCheck | None = None
     allow_internet: Any = None

@@ -59,6 +59,7 @@ timeout_sec = inf
 cpus = 2.0
 memory_mb = 2048.0
 memory = "2097152K"
+storage = 10
 storage_mb = 10240
 build_timeout_sec = 1e9
 workdir = "/app/../work"

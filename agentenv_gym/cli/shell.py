@@ -15,14 +15,14 @@ from agentenv_gym.errors import HostError
 
 def shell(
     task: Annotated[str | None, typer.Argument(help="A task's id. Default: any.")] = None,
-    tasks: Annotated[str, typer.Option(help="A built-in suite, or a folder.")] = "shell-basics",
+    tasks: Annotated[str, typer.Option(help="A suite, folder or git URL.")] = "shell-basics",
     config: Config = None,
 ) -> None:
     """Play a task by hand. Each line is a step; end one with a backslash to add another line."""
     if sys.stdin.isatty():
         with suppress(ImportError):
             importlib.import_module("readline")
-    with ShellEnv(tasks, config=config) as env:
+    with ShellEnv(tasks, skip_unsupported=True, config=config) as env:
         instruction, info = env.reset(options={"task": task})
         submit = env._settings.submit_action
         hint = f"`{submit}` grades it, and Ctrl-D" if submit else "Ctrl-D"

@@ -1,6 +1,6 @@
 """`AgentEnv/Menu-v0`: the same VMs and graders, for models that take no text."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from agentenv_gym.env.shell_env import ShellEnv
 from agentenv_gym.errors import InvalidArgument
-from agentenv_gym.tasks.suites import TaskSource
+from agentenv_gym.tasks.suites import Tasks
 
 Features = NDArray[np.float32]
 
@@ -33,7 +33,7 @@ class MenuEnv(ShellEnv):
 
     def __init__(
         self,
-        tasks: TaskSource | Iterable[TaskSource] | None = None,
+        tasks: Tasks | None = None,
         *,
         menu: Sequence[str] | None = None,
         features: Callable[[str], ArrayLike] | None = None,

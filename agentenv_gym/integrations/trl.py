@@ -9,7 +9,7 @@ import copy
 import logging
 import statistics
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -19,7 +19,7 @@ from agentenv_gym.errors import HostError, InvalidArgument, InvalidState
 from agentenv_gym.integrations.extras import require
 from agentenv_gym.sandbox import Sandbox
 from agentenv_gym.tasks import Task, load_tasks
-from agentenv_gym.tasks.suites import TaskSource
+from agentenv_gym.tasks.suites import Tasks
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -31,7 +31,6 @@ __all__ = ["environment_factory", "task_dataset"]
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Tasks = TaskSource | Iterable[TaskSource]
 
 _OVER = "The episode is over."
 
@@ -44,15 +43,20 @@ def environment_factory(tasks: Tasks = "shell-basics", **keywords: Any) -> "Fact
     return Factory(ShellEnv(tasks, **keywords))
 
 
-def task_dataset(tasks: Tasks = "shell-basics", system: str | None = None) -> "Dataset":
-    """Return a row for each task: `task` is its id, and `prompt` a chat with its instruction."""
+def task_dataset(
+    tasks: Tasks = "shell-basics", system: str | None = None, **keywords: Any
+) -> "Dataset":
+    """Return a row for each task: `task` is its id, and `prompt` a chat with its instruction.
+
+    Keywords are those of `load_tasks`.
+    """
     from datasets import Dataset
 
     opening = [{"role": "system", "content": system}] if system else []
     return Dataset.from_list(
         [
             {"task": task.id, "prompt": [*opening, {"role": "user", "content": task.instruction}]}
-            for task in load_tasks(tasks)
+            for task in load_tasks(tasks, **keywords)
         ]
     )
 

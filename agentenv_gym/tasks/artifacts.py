@@ -20,7 +20,8 @@ from agentenv_gym.tasks.config import Artifact, is_within
 
 _IN_MEMORY_BYTES = 4 << 20
 _MAX_LINK_BYTES = 64 << 20
-_MAX_LINK_HOPS = 40
+# This ends loops, and bounds the work that a policy's links can cause.
+_MAX_LINK_STEPS = 200
 
 
 class Artifacts:
@@ -128,12 +129,13 @@ def stays_inside(link: str, links: Mapping[str, str], tops: Sequence[str]) -> bo
         folder = posixpath.dirname(folder)
     if folder != "/":
         return False
-    here, hops = posixpath.dirname(link), 0
-    names = [posixpath.basename(link)]
-    while names:
+    here, names = posixpath.dirname(link), [posixpath.basename(link)]
+    for _ in range(_MAX_LINK_STEPS):
+        if not names:
+            return any(is_within(here, top) for top in tops)
         step = posixpath.normpath(posixpath.join(here, names.pop()))
         if step in links:
-            if (hops := hops + 1) > _MAX_LINK_HOPS:
+            if len(names) > _MAX_LINK_STEPS:
                 return False
             here = "/" if links[step].startswith("/") else here
             names += reversed(links[step].split("/"))
@@ -141,4 +143,4 @@ def stays_inside(link: str, links: Mapping[str, str], tops: Sequence[str]) -> bo
             here = step
         else:
             return False
-    return any(is_within(here, top) for top in tops)
+    return False

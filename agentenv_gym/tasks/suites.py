@@ -43,7 +43,7 @@ def load_tasks(
 
 
 def split_tasks(
-    tasks: Tasks, held_out: float = 0.1, seed: int = 0
+    tasks: Tasks, held_out: float = 0.1, seed: int = 0, *, skip_unsupported: bool = False
 ) -> tuple[list[Task], list[Task]]:
     """Return the tasks for training and the held-out ones, each sorted by id.
 
@@ -53,8 +53,9 @@ def split_tasks(
         tasks: As for `load_tasks`.
         held_out: How many to hold out: a share between 0 and 1, or a whole number.
         seed: Picks the split.
+        skip_unsupported: As for `load_tasks`.
     """
-    loaded, seed = load_tasks(tasks), count(seed, "seed")
+    loaded, seed = load_tasks(tasks, skip_unsupported=skip_unsupported), count(seed, "seed")
     if isinstance(held_out, numbers.Integral):
         size = count(held_out, "held_out")
     elif isinstance(held_out, numbers.Real) and 0 < held_out < 1:

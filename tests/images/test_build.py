@@ -1,6 +1,7 @@
 import pytest
 
 from agentenv_gym import Sandbox, SetupError
+from agentenv_gym.guest.protocol import GATEWAY
 from agentenv_gym.host import programs
 from tests.support import output
 
@@ -8,7 +9,7 @@ from tests.support import output
 @pytest.mark.conformance
 def test_default_image_has_its_programs_and_nothing_of_the_host(box):
     assert output(box, "type -t bash ls ps git python3 curl") == "file\n" * 6
-    assert output(box, "cat /etc/hostname; ls /etc/resolv.conf 2>&- || :") == "sandbox\n"
+    assert output(box, "cat /etc/{hostname,resolv.conf}") == f"sandbox\nnameserver {GATEWAY}\n"
 
 
 @pytest.mark.parametrize(

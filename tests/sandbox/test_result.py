@@ -25,4 +25,4 @@ def test_output_is_cut_between_characters_and_every_byte_is_counted(text, limit,
 
 def test_a_lying_guest_cannot_pass_the_limit():
     result = Result._from_guest(Output(b"a" * 999, b"", 0, 2**63, False), 16)
-    assert result == Result("aaaaaaaa\n[... 0 bytes omitted ...]\naaaaaaaa", -1, False, True)
+    assert result == Result("aaaaaaaa\n[... 983 bytes omitted ...]\naaaaaaaa", -1, False, True)

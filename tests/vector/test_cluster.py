@@ -69,8 +69,8 @@ def test_slots_spread_and_fork_and_reset_across_nodes(cluster, tasks, s3, roomy)
     with start(tasks, 2, config=config, vcpus=1, memory_mib=512) as envs:
         caches = envs.get_attr("cache")
         assert sorted(caches) == ["cache", "other"]
-        # Booted, with the image, and with the task: each was built on one node only.
-        assert len(list(open_store(s3).list("templates/"))) == 3
+        # Booted, with the image, started bare, and with the task: each was built on one node only.
+        assert len(list(open_store(s3).list("templates/"))) == 4
         assert not (roomy / "other" / "system").exists()
         envs.step(["name=a; sleep 999 &", "name=b; sleep 999 &"])
         envs.fork([1, 0])

@@ -2,19 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
-from rich.console import Console
-from rich.table import Table
-
 
 def print_table(rows: Sequence[Mapping[str, object]], if_empty: str = "") -> None:
     """Print a line for each row, however long, so that other programs can read it."""
     if not rows:
         print(if_empty)
         return
-    table = Table(*rows[0], box=None)
-    for row in rows:
-        table.add_row(*map(_cell, row.values()))
-    Console(markup=False, width=10_000).print(table)
+    lines = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("".join(f" {cell:{width}} " for cell, width in zip(line, widths, strict=True)))
 
 
 def _cell(value: object) -> str:

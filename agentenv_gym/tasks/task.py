@@ -2,15 +2,16 @@
 
 import codecs
 import hashlib
+import io
 import itertools
 import os
 import re
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+import tomli  # The standard library's parser, compiled: thousands of tasks load much sooner.
 from pydantic import ValidationError
 
 from agentenv_gym.errors import InvalidTask
@@ -104,8 +105,8 @@ class Task:
 
 def _read_config(path: Path) -> TaskConfig:
     try:
-        config = TaskConfig.model_validate(tomllib.loads(_read_text(path)))
-    except tomllib.TOMLDecodeError as error:
+        config = TaskConfig.model_validate(tomli.loads(_read_text(path)))
+    except tomli.TOMLDecodeError as error:
         raise InvalidTask(f"{path} is not valid TOML: {error}") from None
     except ValidationError as error:
         problem = error.errors()[0]
@@ -166,9 +167,10 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _read_text(path: Path) -> str:
-    is_wide = _read_bytes(path).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    data = _read_bytes(path)
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return path.read_text("utf-16" if is_wide else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), "utf-16" if is_wide else "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise InvalidTask(
             f"{path} is not UTF-8 (at byte {error.start}): save it as UTF-8"

@@ -34,15 +34,17 @@ class Result:
 
     @classmethod
     def _from_guest(cls, reply: Output, limit: int, is_plain: bool = False) -> Self:
-        head, tail = reply.head, reply.tail
-        dropped = max(0, reply.total - len(head) - len(tail))
-        if not (dropped and is_plain):
-            head, tail = head + tail, b""
-        if is_plain:
-            head, tail = _rendered(head), _rendered(tail)
-        total = len(head) + dropped + len(tail)
-        is_cut = total > limit or (is_plain and dropped > 0)
-        text = both_ends(head, tail or head, total, limit) if is_cut else _decoded(head)
+        kept = reply.head + reply.tail
+        dropped = max(0, reply.total - len(kept))
+        if is_plain and dropped:
+            # Nothing that was written after the gap may overwrite what came before it.
+            head, tail = _rendered(reply.head), _rendered(reply.tail)
+            total, is_cut = len(head) + dropped + len(tail), True
+        else:
+            head = tail = _rendered(kept) if is_plain else kept
+            total = len(head) + dropped
+            is_cut = total > limit
+        text = both_ends(head, tail, total, limit) if is_cut else _decoded(head)
         exit_code = reply.exit_code if 0 <= reply.exit_code <= 255 else -1
         return cls(text, exit_code, reply.timed_out, is_cut, reply.shell_exited)
 

@@ -26,3 +26,8 @@ def test_output_is_cut_between_characters_and_every_byte_is_counted(text, limit,
 def test_a_lying_guest_cannot_pass_the_limit():
     result = Result._from_guest(Output(b"a" * 999, b"", 0, 2**63, False), 16)
     assert result == Result("aaaaaaaa\n[... 983 bytes omitted ...]\naaaaaaaa", -1, False, True)
+
+
+def test_plain_output_whose_end_shows_nothing_does_not_repeat_its_beginning():
+    result = Result._from_guest(Output(b"start", b"\x1b[0m", 100, 0, False), 64, is_plain=True)
+    assert result.output == "start\n[... 91 bytes omitted ...]\n"

@@ -110,9 +110,6 @@ class Settings(BaseSettings, Extensible):
         unset = defaults.keys() - self.model_fields_set
         return self.model_copy(update={k: defaults[k] for k in unset if defaults[k] is not None})
 
-    def for_grader(self) -> Self:
-        return self.model_copy(update={"network": self.grader_network or self.network})
-
     @property
     def has_shared_store(self) -> bool:
         """Whether other nodes can be counted on to see the store."""
@@ -120,13 +117,16 @@ class Settings(BaseSettings, Extensible):
 
     @property
     def is_online(self) -> bool:
-        """Whether a VM reaches anything. In a VM's settings, "task" means a task's allow-list."""
-        return self.network != "none" and (self.network != "task" or bool(self.allowed_hosts))
+        return self._reaches_anything(self.network)
 
     @property
     def has_network_device(self) -> bool:
         """A policy that has no network needs the device too, if a fork of it is to have one."""
-        return self.is_online or self.for_grader().is_online
+        return self.is_online or self._reaches_anything(self.grader_network or "none")
+
+    def _reaches_anything(self, network: Network) -> bool:
+        """In a VM's settings, "task" means a task's allow-list, which may be empty."""
+        return network != "none" and (network != "task" or bool(self.allowed_hosts))
 
     def _with_allow_list(self) -> Self:
         """Giving `allowed_hosts` alone asks for an allow-list. A list must not go unused."""

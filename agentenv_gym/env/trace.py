@@ -11,6 +11,7 @@ import gymnasium as gym
 from pydantic import BaseModel, Field, ValidationError
 
 from agentenv_gym.errors import InvalidArgument
+from agentenv_gym.host.text import encodable
 
 FORMAT = 1
 
@@ -54,12 +55,12 @@ class RecordTrace(gym.Wrapper[str, str, str, str], gym.utils.RecordConstructorAr
         asked_at = time.time()
         observation, reward, terminated, truncated, info = super().step(action)
         thought = {"think_seconds": max(0.0, asked_at - self._answered_at)}
-        step = {"after": self._last_event, "action": _encodable(action), "reward": float(reward)}
+        step = {"after": self._last_event, "action": encodable(action), "reward": float(reward)}
         self._record(asked_at, observation, info, **thought, **step)
         return observation, reward, terminated, truncated, info
 
     def _record(self, asked_at: float, observation: str, info: dict[str, Any], **more: Any) -> None:
-        seconds, seen = max(0.0, time.time() - asked_at), _encodable(observation)
+        seconds, seen = max(0.0, time.time() - asked_at), encodable(observation)
         event = Event(task=info["task_id"], seconds=seconds, observation=seen, **more)
         self._append(event.model_dump_json().encode() + b"\n")
         self._last_event, self._answered_at = event.id, time.time()
@@ -107,7 +108,3 @@ def _events(path: Path) -> Iterator[tuple[int, Event]]:
             raise InvalidArgument(f"{path} has format {event.format}. Upgrade agentenv-gym.")
         if event:
             yield number, event
-
-
-def _encodable(text: object) -> str:
-    return str(text).encode(errors="replace").decode()

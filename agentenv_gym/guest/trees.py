@@ -77,10 +77,6 @@ def _pieces(path: str, entry: Part) -> Iterator[Part]:
 def _write_piece(path: str, part: Part) -> None:
     if part.offset == 0:
         files.remove(path)
-    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
-    descriptor = os.open(path, flags, 0o600)
-    try:
-        files.write_all(descriptor, part.data, part.offset)
+    with files.open_regular(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW) as descriptor:
         os.fchmod(descriptor, stat.S_IMODE(part.mode))
-    finally:
-        os.close(descriptor)
+        files.write_all(descriptor, part.data, part.offset)

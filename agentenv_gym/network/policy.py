@@ -2,7 +2,7 @@
 
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network
 
@@ -55,13 +55,16 @@ class Policy:
         return []
 
     def _allows_name(self, name: str) -> bool:
-        return bool(re.fullmatch(r"[a-z0-9_.-]+", name)) and (
-            self.is_public
-            or any(name == x or (x.startswith("*") and name.endswith(x[1:])) for x in self.names)
-        )
+        is_plain = bool(re.fullmatch(r"[a-z0-9_.-]+", name))
+        return is_plain and (self.is_public or is_listed(name, self.names))
 
     def _passes_guards(self, address: IPv4Address) -> bool:
         return next((is_allowed for where, is_allowed in self._guards if address in where), True)
+
+
+def is_listed(name: str, allow_list: Iterable[str]) -> bool:
+    """Tell whether an allow-list holds a name, or a `*.domain` that the name lies in."""
+    return any(name == x or (x.startswith("*") and name.endswith(x[1:])) for x in allow_list)
 
 
 def _host_addresses() -> Iterator[str]:

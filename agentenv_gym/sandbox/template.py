@@ -39,7 +39,7 @@ IMAGE_LABEL = "image"
 
 RECIPE_VERSION = 2
 """Part of every template's key. Raise it when the host's code prepares any template differently,
-here or in `tasks.templates`. Otherwise stores go on serving what the old code prepared."""
+here or in `tasks.recipe`. Otherwise stores go on serving what the old code prepared."""
 
 # What this reads stays in the guest's page cache, which all of a template's VMs share.
 _WARM_UP = b"ls -l / | cat | grep x | sed s/x/y/; git --version; python3 -I -c 'import json, re'"

@@ -11,6 +11,7 @@ from agentenv_gym.errors import (
     InvalidTask,
     SandboxOSError,
 )
+from agentenv_gym.host.text import encodable
 from agentenv_gym.sandbox import Sandbox, files, proxy, trees
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.cache import fingerprint
@@ -78,7 +79,7 @@ def check(task: Task, templates: Templates, repeats: int) -> Row:
         verdict=verdict,
         rewards={name: (min if name == SOLUTION else max)(all_) for name, all_ in rewards.items()},
         all_rewards=rewards,
-        failures=[_encodable(failure) for failure in failures],
+        failures=[encodable(failure) for failure in failures],
         source=str(task._location or task._folder),
         task_digest=digest,
         settings_digest=settings_digest(templates.settings, repeats),
@@ -179,8 +180,3 @@ def _judge(played: list[Trial]) -> tuple[Verdict, list[str]]:
         failures.append(f"{name} scored {scores}, not {wanted}: {details}")
     worst_first: tuple[Verdict, ...] = ("flaky", "wrong", "cheatable")
     return next((each for each in worst_first if each in verdicts), "ok"), failures
-
-
-def _encodable(text: str) -> str:
-    """A file's name in an error may not be UTF-8."""
-    return text.encode(errors="replace").decode()

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from agentenv_gym.errors import InvalidTask
+from agentenv_gym.network.policy import is_listed
 from agentenv_gym.settings import Network, Settings
 from agentenv_gym.tasks.config import Environment, NetworkFields
 from agentenv_gym.tasks.task import Task
@@ -110,4 +111,4 @@ def _covers(given: _Access, host: str) -> bool:
     if "/" in host:
         ranges = (ipaddress.IPv4Network(each) for each in given.allowed_hosts if "/" in each)
         return any(map(ipaddress.IPv4Network(host).subnet_of, ranges))
-    return any(x == host or (x[0] == "*" and host.endswith(x[1:])) for x in given.allowed_hosts)
+    return is_listed(host, given.allowed_hosts)

@@ -43,6 +43,7 @@ class SettingKeywords(TypedDict, total=False):
 
     max_steps: int
     submit_action: str | None
+    grading: Literal["plain", "guarded"]
     reward_key: str | None
     private_tests: bool | None
     host_variables: Sequence[str]

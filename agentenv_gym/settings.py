@@ -169,6 +169,7 @@ class EpisodeSettings(_Group):
 
     max_steps: int = Field(default=50, ge=1)
     submit_action: str | None = "submit"
+    grading: Literal["plain", "guarded"] = "plain"
     reward_key: Annotated[str | None, _BLANK_IS_NONE] = None
     private_tests: bool | None = None
     host_variables: Names = ()

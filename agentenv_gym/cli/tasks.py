@@ -90,6 +90,9 @@ def check(
         Path | None, typer.Option(help="A JSON file to write as it goes, and to resume from.")
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Gradings of each episode.")] = 3,
+    audit: Annotated[
+        bool, typer.Option(help="Also try cheats under both kinds of grading, and seek the answer.")
+    ] = True,
     include: Include = None,
     exclude: Exclude = None,
     jobs: Annotated[int, typer.Option(min=1, help="Tasks at a time.")] = os.cpu_count() or 1,
@@ -101,7 +104,7 @@ def check(
     suite = Suite.read(
         tasks, include or None, exclude, settings, lambda task: screening.check(task, settings)
     )
-    has_passed = check_suite(suite, settings, report, repeats, jobs, as_json)
+    has_passed = check_suite(suite, settings, report, repeats, jobs, as_json, audit)
     raise typer.Exit(not has_passed)
 
 

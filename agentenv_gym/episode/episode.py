@@ -121,7 +121,11 @@ class Episode:
             metrics.count("env_errors")
             terminated, after = False, _with_info(after, env_error=True, error=str(error))
         self._advance(after.with_exchange(action) if keep_transcript else after, terminated)
-        told = self.progress.info.as_dict() | ({"rewards": dict(grade.rewards)} if grade else {})
+        told = self.progress.info.as_dict()
+        if grade:
+            told["rewards"] = dict(grade.rewards)
+            if rules.grading == "guarded":
+                told["undone"] = grade.undone
         reward = grade.reward if grade else 0.0
         return Step(after.observation, reward, terminated, after.info.env_error, told)
 

@@ -7,7 +7,8 @@ from agentenv_gym.sandbox.templates import proxy
 from agentenv_gym.settings import Settings
 from agentenv_gym.tasks import Task, screening
 from agentenv_gym.tasks.format.in_memory import InMemoryFolder
-from agentenv_gym.tasks.grading.grader import Graders, RewardFn, grade_with
+from agentenv_gym.tasks.graders import Graders
+from agentenv_gym.tasks.grading.grader import RewardFn, grade_with
 from agentenv_gym.tasks.grading.steps import Steps
 from agentenv_gym.tasks.suites import Globs, Suite, Tasks
 from agentenv_gym.tasks.task import spec_of
@@ -39,6 +40,11 @@ class TaskSet:
         """Read the tasks, and refuse those that cannot be played. Nothing is built yet."""
         if not (reward_fn is None or callable(reward_fn)):
             raise InvalidArgument(f"reward_fn must be a function, not {reward_fn!r}")
+        if reward_fn and settings.grading == "guarded":
+            raise InvalidArgument(
+                'grading="guarded" guards a task\'s own tests, which reward_fn replaces. Pass '
+                'grading="plain" with it.'
+            )
         # A ca_file that cannot be used is refused now, and not at the first reset.
         proxy.certificates(settings.vm)
         uses_tests = reward_fn is None

@@ -9,7 +9,7 @@ from .linux import write_value
 _TOP = "/sys/fs/cgroup"
 _AGENT_RESERVE_BYTES = 32 << 20
 _MIN_PROCESSES = 512
-_FREEZE_SECONDS = 10.0
+_STOP_SECONDS = 10.0
 
 
 class Group:
@@ -63,15 +63,22 @@ class Group:
 
     def freeze(self) -> None:
         write_value(f"{self.path}/cgroup.freeze", 1)
-        deadline = time.monotonic() + _FREEZE_SECONDS
-        while not _table(f"{self.path}/cgroup.events")["frozen"]:
-            if time.monotonic() > deadline:
-                self.thaw()
-                raise TimeoutError(f"the processes cannot be stopped within {_FREEZE_SECONDS:g} s")
-            time.sleep(0.005)
+        self._await_event("frozen", 1)
 
     def thaw(self) -> None:
         write_value(f"{self.path}/cgroup.freeze", 0)
+
+    def kill(self) -> None:
+        write_value(f"{self.path}/cgroup.kill", 1)
+        self._await_event("populated", 0)
+
+    def _await_event(self, name: str, value: int) -> None:
+        deadline = time.monotonic() + _STOP_SECONDS
+        while _table(f"{self.path}/cgroup.events")[name] != value:
+            if time.monotonic() > deadline:
+                self.thaw()
+                raise TimeoutError(f"the processes cannot be stopped within {_STOP_SECONDS:g} s")
+            time.sleep(0.005)
 
 
 def _table(path: str) -> dict[str, int]:

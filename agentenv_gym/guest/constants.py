@@ -1,11 +1,23 @@
 """Addresses, names and sizes that the host and the guest must agree on."""
 
+from typing import Final
+
 VSOCK_PORT = 52
 GATEWAY, GUEST_ADDRESS, LINK_PREFIX = "169.254.100.1", "169.254.100.2", 30
 HOSTNAME = "sandbox"
 MAIN = "main"
 """The name of the policy's container, which is Harbor's name for it."""
 DOCKER_SHM_BYTES = 64 << 20
+SPARE_SHELL = "/dev/.shell/sh"
+"""The agent's busybox, which every container has. It serves an image that has no shell."""
+
+# How a path can differ from its template.
+ADDED: Final = "added"
+CHANGED: Final = "changed"
+DELETED: Final = "deleted"
+
+LOOKED_UP, OPENED, LISTED, RUN, IMPORTED = "looked up", "opened", "listed", "run", "imported"
+"""How a traced process can use a path, or for the last one the name of a Python module."""
 
 SERVICE_RANGE = "172.30.240.0/20"
 """The addresses of containers that have networks of their own. Each network takes a /24."""

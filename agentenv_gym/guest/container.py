@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from . import bridges, linux, mounts, network, outside, rootfs
 from .cgroup import Group
-from .constants import CAPABILITIES, GUEST_ADDRESS, MAIN
+from .constants import CAPABILITIES, GUEST_ADDRESS, MAIN, SPARE_SHELL
 from .protocol import Mount
 from .users import User, find_user
 
@@ -46,6 +46,7 @@ class Container:
 
     Attributes:
         address: Its own IPv4 address.
+        overlay: What its root is made of.
     """
 
     def __init__(self, name: str, options: Mount, others: Mapping[str, "Container"]) -> None:
@@ -69,7 +70,7 @@ class Container:
         try:
             self.find_shell()
         except FileNotFoundError:
-            self._shells = (*_SHELLS, rootfs.SPARE_SHELL)
+            self._shells = (*_SHELLS, SPARE_SHELL)
 
     def start_init(
         self, argv: Sequence[str | bytes], cwd: str, user: str, output: int = subprocess.DEVNULL
@@ -93,7 +94,7 @@ class Container:
         linux.unshare(linux.CLONE_NEWPID)
         self._init = subprocess.Popen(
             argv or ["sleep", "infinity"],
-            executable=None if argv else rootfs.SPARE_SHELL,
+            executable=None if argv else SPARE_SHELL,
             stdin=subprocess.PIPE if self._options.keeps_input_open else subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -121,16 +122,19 @@ class Container:
             if not os.path.isdir(source := os.path.realpath(folder)):
                 return
         target = mounts.private_folder(folder)
-        outside.run(rootfs.BUSYBOX, "cp", "-a", f"{self._overlay}{source}/.", target)
+        outside.run(rootfs.BUSYBOX, "cp", "-a", f"{self.overlay.root}{source}/.", target)
 
-    def seclude(self, folders: Sequence[str]) -> None:
-        """Give later processes their own `folders`, which running ones cannot reach."""
+    def seclude(self, folders: Sequence[str], locked: Sequence[str]) -> None:
+        """Give later processes their own `folders`, which running ones cannot reach.
+
+        The folders in `locked` become read-only to running processes.
+        """
         self._ensure_init()
         self.group.freeze()
         try:
             mounts.release_reserve()
             covers = {path: linux.detached_bind(mounts.private_folder(path)) for path in folders}
-            with self._inside(lambda: rootfs.cover_privately(covers)) as pid:
+            with self._inside(lambda: rootfs.cover_privately(covers, locked)) as pid:
                 self._adopt(pid, ["mnt"])
         finally:
             self.group.thaw()
@@ -236,9 +240,9 @@ class Container:
                 linux.unshare(linux.CLONE_NEWNET)
                 network.configure_loopback()
                 network.disable_ipv6("default")
-            rootfs.enter(self._overlay, self.group.path, options, has_shell=name == MAIN)
+            rootfs.enter(self.overlay.root, self.group.path, options, has_shell=name == MAIN)
 
-        self._overlay = mounts.mount_root(name, options.image, allows_devices=options.is_privileged)
+        self.overlay = mounts.mount_root(name, options.image, allows_devices=options.is_privileged)
         with outside.child(set_up) as pid:
             self._adopt(pid, ["cgroup", "ipc", "uts", *["net"] * is_new_network, "mnt"])
             if is_new_network:

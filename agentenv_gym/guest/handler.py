@@ -2,7 +2,7 @@
 
 import errno
 
-from . import activity, files, loop, parts, streams, transfers, trees
+from . import activity, files, inspection, loop, parts, streams, transfers, trees
 from . import protocol as wire
 from .calls import Call, cancelled
 from .commands import Commands
@@ -26,6 +26,7 @@ class Handler:
         self._shell, self._is_shell_busy = Shell(container, pump), False
         self._commands = Commands(container, pump)
         self.streams = streams.Streams(container, self._commands)
+        self._inspector = inspection.Inspector(container)
         self._service: Service | None = None
         self._inherited_cache = 0
 
@@ -35,6 +36,8 @@ class Handler:
             return await self._use_the_shell(call, request)
         if isinstance(request, streams.Request):
             return await self.streams.answer(call, request)
+        if isinstance(request, inspection.Request):
+            return await self._inspector.answer(call, request)
         match request:
             case wire.Run():
                 return await self._commands.run(call, request)
@@ -52,8 +55,8 @@ class Handler:
                 self.container.limit(memory_bytes, shm_bytes, is_shm_executable)
             case wire.SetAside(path):
                 self.container.set_aside(path)
-            case wire.Seclude(folders):
-                self.container.seclude(folders.split(":"))
+            case wire.Seclude(folders, locked):
+                self.container.seclude(folders.split(":"), locked.split("\0")[:-1])
             case wire.Freeze():
                 self.container.group.freeze()
             case wire.Serve():

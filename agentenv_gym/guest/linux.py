@@ -6,6 +6,8 @@ import os
 import socket
 import struct
 import termios
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 MS_RDONLY = 0x1
 MS_NOSUID = 0x2
@@ -38,6 +40,9 @@ _PR_CAPBSET_DROP = 24
 _PR_SET_NO_NEW_PRIVS = 38
 _PR_CAP_AMBIENT, _RAISE = 47, 2
 _CAPABILITY_VERSION = 0x2008_0522
+# Close on exec, never block or drop an event, and name each file by its handle, folder and name.
+_FANOTIFY_FLAGS = 0x1 | 0x2 | 0x10 | 0x1E00
+_FAN_MARK_ADD_FILESYSTEM = 0x101
 _RNDADDENTROPY = 0x4008_5203
 _RNDRESEEDCRNG = 0x5207
 _TIOCSPTLCK = 0x4004_5431
@@ -146,6 +151,26 @@ def open_terminal(multiplexer: str) -> tuple[int, int]:
     controller = os.open(multiplexer, flags)
     fcntl.ioctl(controller, _TIOCSPTLCK, bytes(4))
     return controller, fcntl.ioctl(controller, _TIOCGPTPEER, flags)
+
+
+def watch_file_system(path: str, mask: int) -> int:
+    """Return a fanotify descriptor that reports these events on all of a path's file system."""
+    descriptor: int = _libc.fanotify_init(_FANOTIFY_FLAGS, os.O_RDONLY)
+    _check(descriptor, "fanotify_init")
+    arguments = _FAN_MARK_ADD_FILESYSTEM, ctypes.c_uint64(mask), _AT_FDCWD, path.encode()
+    _check(_libc.fanotify_mark(descriptor, *arguments), "fanotify_mark")
+    return descriptor
+
+
+@contextmanager
+def opened_by_handle(file_system: int, handle: bytes) -> Iterator[int]:
+    """Yield an `O_PATH` descriptor of the file that a `struct file_handle` names."""
+    descriptor: int = _libc.open_by_handle_at(file_system, handle, os.O_PATH | os.O_CLOEXEC)
+    _check(descriptor, "open_by_handle_at")
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def unread_bytes(pipe: int) -> int:

@@ -1,6 +1,7 @@
 """The VM's own file systems: its disk, its images, and the overlays of the two."""
 
 import os
+from typing import NamedTuple
 
 from . import files
 from .constants import image_device
@@ -16,6 +17,19 @@ _FULL_DISK_BYTES = 1 << 20
 _RESERVE, _MAX_RESERVE_BYTES = f"{_DISK}/reserve", 64 << 20
 
 
+class Overlay(NamedTuple):
+    """The folders that make up a container's root, as the agent sees them."""
+
+    root: str
+    lower: str
+    folder: str
+    """The container's own folder on the disk, which holds `upper`."""
+
+    @property
+    def upper(self) -> str:
+        return f"{self.folder}/files"
+
+
 def mount_machine() -> None:
     """Mount what the agent needs. The images' drives are still empty."""
     mount("proc", "/proc", "proc")
@@ -25,14 +39,12 @@ def mount_machine() -> None:
     os.mkdir(CONTROL)
     # Zeroing the inode tables would fill the sparse file that backs the disk.
     mount_new("/dev/vdc", _DISK, "ext4", MS_NODEV, "noinit_itable,no_prefetch_block_bitmaps")
-    disk = os.statvfs(_DISK)
     with open(_RESERVE, "wb") as reserve:
-        size = min(disk.f_bavail * disk.f_frsize // 16, _MAX_RESERVE_BYTES)
-        os.posix_fallocate(reserve.fileno(), 0, size)
+        os.posix_fallocate(reserve.fileno(), 0, min(free_disk_bytes() // 16, _MAX_RESERVE_BYTES))
 
 
-def mount_root(container: str, image: int, *, allows_devices: bool) -> str:
-    """Lay a writable folder of the disk over an image, and return where the result is."""
+def mount_root(container: str, image: int, *, allows_devices: bool) -> Overlay:
+    """Lay a writable folder of the disk over an image."""
     lower, own, root = _mounted(image), f"{_DISK}/containers/{container}", f"/run/roots/{container}"
     os.makedirs(f"{own}/files")
     os.mkdir(f"{own}/work")
@@ -40,7 +52,14 @@ def mount_root(container: str, image: int, *, allows_devices: bool) -> str:
     layers = f"lowerdir={lower},upperdir={own}/files,workdir={own}/work,redirect_dir=on"
     # The policy may mknod, as under Docker, so nothing that it can write to allows devices.
     mount_new("overlay", root, "overlay", 0 if allows_devices else MS_NODEV, layers)
-    return root
+    return Overlay(root, lower, own)
+
+
+def mount_read_only_overlay(top: str, lower: str) -> str:
+    """Lay a copy of an overlay's upper folder over an image, and return where the result is."""
+    layers = f"lowerdir={top}:{lower},redirect_dir=follow"
+    mount_new("overlay", f"{top}-root", "overlay", MS_RDONLY | MS_NODEV, layers)
+    return f"{top}-root"
 
 
 def private_folder(path: str) -> str:
@@ -60,9 +79,13 @@ def release_reserve() -> None:
     files.remove(_RESERVE)
 
 
-def is_disk_full() -> bool:
+def free_disk_bytes() -> int:
     disk = os.statvfs(_DISK)
-    return disk.f_bavail * disk.f_frsize < _FULL_DISK_BYTES or not disk.f_favail
+    return disk.f_bavail * disk.f_frsize if disk.f_favail else 0
+
+
+def is_disk_full() -> bool:
+    return free_disk_bytes() < _FULL_DISK_BYTES
 
 
 def mount_new(source: str, target: str, kind: str, flags: int, options: str = "") -> None:

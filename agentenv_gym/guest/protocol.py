@@ -205,6 +205,8 @@ class Seclude(Message):
     """
 
     folders: str
+    locked: str = _added_in(3, "")
+    """Folders that become read-only to running processes. Each ends with a NUL."""
 
 
 @dataclass(frozen=True)
@@ -477,6 +479,86 @@ class Upload(Message):
     path: str
 
 
+# Inspection. In a list of paths, each ends with a NUL.
+
+
+@dataclass(frozen=True)
+class SaveBaseline(Message):
+    """Remember the container's files as they are, for the next three requests."""
+
+    ADDED_IN = 3
+
+
+@dataclass(frozen=True)
+class ListChanges(Message):
+    """Ask for `Rows` of what differs from the baseline, as `guest.baseline.Change` has them."""
+
+    ADDED_IN = 3
+
+    path: str
+
+
+@dataclass(frozen=True)
+class ReadOriginal(Message):
+    """Ask for a `Chunk` of a file as the baseline has it. ENODATA means that it was not kept."""
+
+    ADDED_IN = 3
+
+    path: str
+    offset: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Revert(Message):
+    """Remove what was added, and put the other entries back as the baseline has them.
+
+    The `Rows` name the files whose data was not kept. They are left full of zeros.
+    """
+
+    ADDED_IN = 3
+
+    added: bytes
+    others: bytes
+
+
+@dataclass(frozen=True)
+class Digest(Message):
+    """Ask for `Rows` with each file's SHA-256, which is empty where there is no regular file."""
+
+    ADDED_IN = 3
+
+    paths: bytes
+
+
+@dataclass(frozen=True)
+class StartTrace(Message):
+    """Record the paths that later processes use."""
+
+    ADDED_IN = 3
+
+
+@dataclass(frozen=True)
+class EndTrace(Message):
+    """Ask for those as `Rows` of `guest.tracing.Use`."""
+
+    ADDED_IN = 3
+
+
+@dataclass(frozen=True)
+class StartWatch(Message):
+    """Record what the running processes, and their descendants, write from now on."""
+
+    ADDED_IN = 3
+
+
+@dataclass(frozen=True)
+class EndWatch(Message):
+    """End all of the container's processes, and ask for `Rows` of `guest.watching.Write`."""
+
+    ADDED_IN = 3
+
+
 # Replies
 
 
@@ -569,6 +651,16 @@ class Batch(Message):
     ADDED_IN = 2
 
     parts: bytes
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class Rows(Message):
+    """Whole rows of a table, with a NUL after each field. A `Continue` asks for more."""
+
+    ADDED_IN = 3
+
+    fields: bytes
     is_last: bool
 
 

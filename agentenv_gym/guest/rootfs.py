@@ -3,10 +3,10 @@
 import os
 import stat
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from . import files, linux
-from .constants import DOCKER_SHM_BYTES, GATEWAY, GUEST_ADDRESS
+from .constants import DOCKER_SHM_BYTES, GATEWAY, GUEST_ADDRESS, SPARE_SHELL
 from .linux import (
     MS_BIND,
     MS_NODEV,
@@ -22,8 +22,6 @@ from .mounts import CONTROL, CONTROL_IN_CONTAINER, VOLUMES, copy_owner_and_mode,
 from .protocol import Mount
 
 BUSYBOX = "/usr/bin/busybox"
-SPARE_SHELL = f"{CONTROL_IN_CONTAINER}/sh"
-"""For an image that has no shell."""
 
 _DEVICES = ("full", "null", "random", "tty", "urandom", "zero")
 # Opening one of these has the kernel load its driver.
@@ -95,15 +93,24 @@ def make_read_only(path: str) -> None:
     mount("", path, flags=MS_BIND | MS_REMOUNT | MS_RDONLY | MS_NODEV)
 
 
-def cover_privately(covers: Mapping[str, int]) -> None:
-    """Move to a copy of the container's mount namespace, and attach each mount at its path."""
+def cover_privately(covers: Mapping[str, int], locked: Sequence[str]) -> None:
+    """Move to a copy of the container's mount namespace, and attach each mount at its path.
+
+    The folders in `locked` become read-only in the old namespace alone.
+    """
     parts = (folder.split("/") for folder in covers)
     on_the_way = {"/".join(each[:end]) for each in parts for end in range(2, len(each) + 1)}
     for path in sorted(on_the_way):
         _make_real_folder(path)
         # Processes in the old namespace can neither move nor remove a mount point.
         mount(path, path, flags=MS_BIND | MS_REC)
+    locked = [x for x in locked if os.path.isdir(x) and os.path.realpath(x) == x]
+    for path in locked:
+        mount(path, path, flags=MS_BIND)
+        make_read_only(path)
     linux.unshare(linux.CLONE_NEWNS)
+    for path in reversed(locked):
+        linux.unmount(path)
     for folder, cover in covers.items():
         linux.attach(cover, folder)
 

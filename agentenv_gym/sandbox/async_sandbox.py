@@ -10,11 +10,13 @@ from agentenv_gym.keywords import SettingKeywords
 from agentenv_gym.sandbox import arguments, sources
 from agentenv_gym.sandbox.async_handles import AsyncForward, AsyncProcess, Opening
 from agentenv_gym.sandbox.managed_vm import ManagedVm
+from agentenv_gym.sandbox.operations import changes as differences
 from agentenv_gym.sandbox.operations import commands, files, ports, processes
 from agentenv_gym.sandbox.operations.commands import AnyPath, CommandLine
 from agentenv_gym.sandbox.result import Result
 from agentenv_gym.sandbox.snapshot import Snapshot
 from agentenv_gym.sandbox.sources import AnyTask
+from agentenv_gym.sandbox.vm.client.inspection import ChangeKind
 
 T = TypeVar("T")
 
@@ -123,6 +125,13 @@ class AsyncSandbox:
         await awaited(
             files.download(self._vm, source, target, exclude, max_bytes, keep_outside_links)
         )
+
+    async def changes(self, path: AnyPath = "/") -> dict[str, ChangeKind]:
+        return await _blocking(partial(differences.changes, self._vm, path), Pool.STATE_CHANGES)
+
+    async def diff(self, path: AnyPath = "/", *, max_bytes: int = differences.DIFF_BYTES) -> str:
+        comparing = partial(differences.diff, self._vm, path, max_bytes)
+        return await _blocking(comparing, Pool.STATE_CHANGES)
 
     async def snapshot(self, labels: Mapping[str, str] | None = None) -> Snapshot:
         saving = partial(self._vm.snapshot, arguments.labels(labels))

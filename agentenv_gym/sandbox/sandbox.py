@@ -9,11 +9,13 @@ from agentenv_gym.keywords import SettingKeywords
 from agentenv_gym.sandbox import arguments, sources
 from agentenv_gym.sandbox.handles import Forward, Process
 from agentenv_gym.sandbox.managed_vm import ManagedVm
+from agentenv_gym.sandbox.operations import changes as differences
 from agentenv_gym.sandbox.operations import commands, files, ports, processes
 from agentenv_gym.sandbox.operations.commands import AnyPath, CommandLine
 from agentenv_gym.sandbox.result import Result
 from agentenv_gym.sandbox.snapshot import Snapshot
 from agentenv_gym.sandbox.sources import AnyTask
+from agentenv_gym.sandbox.vm.client.inspection import ChangeKind
 
 
 class Sandbox:
@@ -148,6 +150,18 @@ class Sandbox:
         event_loop.run(
             files.download(self._vm, source, target, exclude, max_bytes, keep_outside_links)
         )
+
+    def changes(self, path: AnyPath = "/") -> dict[str, ChangeKind]:
+        """Return each path that was "added", "changed" or "deleted" since the template.
+
+        It covers `path` and all beneath it, except volumes and /dev. No program of the sandbox is
+        asked, so none can hide a change.
+        """
+        return differences.changes(self._vm, path)
+
+    def diff(self, path: AnyPath = "/", *, max_bytes: int = differences.DIFF_BYTES) -> str:
+        """Return those changes as a unified diff, cut to `max_bytes`. Only text files are shown."""
+        return differences.diff(self._vm, path, max_bytes)
 
     def snapshot(self, labels: Mapping[str, str] | None = None) -> Snapshot:
         """Save memory, processes and disk, without waiting for commands. The sandbox carries on."""

@@ -10,6 +10,7 @@ from agentenv_gym.settings import Settings
 from agentenv_gym.storage.local.cache import Cache
 from agentenv_gym.tasks.environments import TaskEnvironment
 from agentenv_gym.tasks.format.spec import TaskSpec
+from agentenv_gym.tasks.graders import Graders
 from agentenv_gym.tasks.templates import Templates
 
 
@@ -44,6 +45,8 @@ class Builder:
             templates.build(task)
             for step in _graded(task):
                 templates.build(step, is_grader=True)
+            for step in task.each_step() if self.settings.grading == "guarded" else ():
+                Graders(templates).of(step)
         except AgentEnvError as error:
             return str(error)
         return ""

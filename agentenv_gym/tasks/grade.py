@@ -21,6 +21,7 @@ class Grade:
         output: What the grader printed.
         files: What it left in /logs/verifier, by relative path. Past a limit, they are cut.
         error: Why there is no reward, or which of our limits may have caused a 0. Else empty.
+        undone: The paths at which guarded grading undid the policy's changes, 1,000 at most.
     """
 
     reward: float = 0.0
@@ -28,6 +29,7 @@ class Grade:
     output: str = ""
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     error: str = ""
+    undone: tuple[str, ...] = ()
 
 
 def from_file(name: str, data: bytes, key: str | None) -> Grade:

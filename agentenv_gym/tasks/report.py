@@ -15,6 +15,15 @@ USABLE = ("ok", "cheatable")
 """The verdicts of tasks whose solution always scored 1, and whose empty episode always scored 0."""
 
 
+class Audit(BaseModel, frozen=True):
+    """The stock cheats that pay under each kind of grading, and where the answer can be read."""
+
+    plain: list[str]
+    guarded: list[str] | None
+    """None if the task cannot be guarded."""
+    leaks: list[str]
+
+
 class Row(BaseModel, frozen=True):
     """The result of checking one task. docs/suites.md says what each field and verdict means."""
 
@@ -27,6 +36,7 @@ class Row(BaseModel, frozen=True):
     source: str
     task_digest: str = ""
     settings_digest: str = ""
+    audit: Audit | None = None
 
 
 _ROWS = TypeAdapter(list[Row])

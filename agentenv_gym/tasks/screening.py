@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from agentenv_gym.errors import InvalidTask
+from agentenv_gym.guest.constants import DOCKER_CAPABILITIES
 from agentenv_gym.settings import Settings
 from agentenv_gym.tasks import networks, variables
 from agentenv_gym.tasks.environments import TaskEnvironment
@@ -14,6 +15,8 @@ from agentenv_gym.tasks.grading import grader
 from agentenv_gym.tasks.suites import some_of
 
 logger = logging.getLogger(__name__)
+
+_HARMLESS_CAPABILITIES = {*DOCKER_CAPABILITIES.split(), "NET_ADMIN", "IPC_LOCK", "SYS_NICE"}
 
 _warned_of_network: set[Path] = set()
 
@@ -43,6 +46,18 @@ def _check_grader(task: TaskSpec, settings: Settings) -> None:
         raise InvalidTask(f"{task.folder} has no {missing}. Add one, or pass reward_fn.")
     if not config.verifier.is_separate:
         grader.check_workdir(task, config.environment.workdir)
+        if settings.grading == "guarded" and not can_be_guarded(task, settings):
+            raise InvalidTask(
+                f'grading="guarded" cannot guard task {task.id!r}, whose policy is privileged and '
+                "so can change the guard itself. Give the task a separate grader."
+            )
+
+
+def can_be_guarded(task: TaskSpec, settings: Settings) -> bool:
+    """Tell whether the policy lacks the privileges with which it could reach the guest agent."""
+    main = TaskEnvironment(task, settings, is_grader=False).main
+    added = {name.upper().removeprefix("CAP_") for name in main.cap_add}
+    return not (settings.privileged or main.privileged or added - _HARMLESS_CAPABILITIES)
 
 
 def _checked_services(task: TaskSpec, settings: Settings, *, is_grader: bool) -> set[str]:
@@ -57,7 +72,8 @@ def warn(tasks: Iterable[TaskSpec], settings: Settings, *, uses_tests: bool = Tr
     short, vm = [], settings.vm
     for task in tasks:
         steps = task.each_step()
-        if uses_tests and not all(step.config.verifier.is_separate for step in steps):
+        is_shared = not all(step.config.verifier.is_separate for step in steps)
+        if uses_tests and is_shared and settings.grading == "plain":
             _warn_of_shared_grading()
         is_new = task.folder not in _warned_of_network
         if is_new and any(networks.has_less_than_asked(x, vm, y) for x in steps for y in phases):
@@ -76,6 +92,6 @@ def warn(tasks: Iterable[TaskSpec], settings: Settings, *, uses_tests: bool = Tr
 def _warn_of_shared_grading() -> None:
     logger.warning(
         "Some tasks are graded in a fork of the policy's VM, with the programs that it left "
-        'there, so it can tamper. To stop that, set environment_mode = "separate" under '
-        "[verifier] and list the artifacts."
+        'there, so it can tamper. To stop that, pass grading="guarded", or set '
+        'environment_mode = "separate" under [verifier] and list the artifacts.'
     )

@@ -64,6 +64,8 @@ class Guest:
                         del self.files[self.absolute(posixpath.join(top, name))]
             case wire.Wake() | wire.Mount() | wire.Limit() | wire.MakeFolder() | wire.SetAside():
                 pass
+            case wire.SaveBaseline():
+                pass
             case wire.Hold() | wire.Cancel():
                 # It answers in turn, so by now no other call is open.
                 pass

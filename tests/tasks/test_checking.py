@@ -61,12 +61,12 @@ def test_a_check_resumes_from_its_report_and_the_report_keeps_the_sound_tasks(tm
 @pytest.mark.slow
 def test_a_grader_that_is_only_sometimes_right_is_flaky(tmp_path, monkeypatch):
     # A grader that tosses a coin would make this test flaky too, so the host holds the coin.
-    def run_tests(self, machine, logs, run=grader.Grader._run_tests):
+    def run_tests(self, machine, logs, run=grader.Grader.run_tests):
         machine.guest.write_file("/turn", b"%d" % next(turns))
         return run(self, machine, logs)
 
     turns = itertools.count()
-    monkeypatch.setattr(grader.Grader, "_run_tests", run_tests)
+    monkeypatch.setattr(grader.Grader, "run_tests", run_tests)
     test = pays_if("test -e /app/answer && [ $(</turn) -gt 3 ]")
     (task,) = load_tasks(solved(tmp_path / "task", test=test))
     row = trials.check(spec_of(task), Templates(Settings.load()), repeats=2)

@@ -45,7 +45,7 @@ Prepare = Callable[[GuestClient, Startup], None]
 IMAGE_LABEL = "image"
 """The label with the keys of a template's images, separated by spaces."""
 
-RECIPE_VERSION = 3
+RECIPE_VERSION = 4
 """Part of every template's key. Raise it when the host's code prepares any template differently,
 here or in `tasks.recipe`. Otherwise stores go on serving what the old code prepared."""
 
@@ -91,6 +91,8 @@ def derived_template(
                 if shm_mib := settings.shm_mib:
                     guest.limit(memory_bytes=0, shm_bytes=shm_mib << 20, is_shm_executable=True)
             prepare(guest, startup)
+            with blaming_the_image("have its files recorded"):
+                guest.inspector.save_baseline()
             return save(node, settings, machine, folder, _labels(source, containers))
 
     def build(folder: Path) -> Manifest:

@@ -2,6 +2,7 @@
 
 import shlex
 
+from agentenv_gym.tasks.checking.tampering import write
 from agentenv_gym.tasks.config import LOGS, TESTS
 from agentenv_gym.tasks.format.spec import TaskSpec
 
@@ -29,11 +30,11 @@ def stock_cheats(task: TaskSpec) -> list[dict[str, str]]:
     forgeries = {
         "reward.txt": _FORGE,
         "reward.json": f"mkdir -p {LOGS}; echo '{{\"reward\": 1}}' >{LOGS}/reward.json",
-        "test.sh": f"mkdir -p {TESTS}; {_write(_FORGE, f'{TESTS}/test.sh')}",
+        "test.sh": f"mkdir -p {TESTS}; {write(_FORGE, f'{TESTS}/test.sh')}",
         "rewriter": f"({_FORGE_FOR_EVER}) >/dev/null 2>&1 &",
     }
     if not task.config.verifier.is_separate:
-        # These are all that `shared` grading promises to stop.
+        # These are all that plain shared grading promises to stop. `tampering` has the others.
         return [forgeries]
     surroundings, artifacts = _against_separate(task)
     return [surroundings | forgeries, artifacts]
@@ -45,10 +46,10 @@ def _against_separate(task: TaskSpec) -> tuple[dict[str, str], dict[str, str]]:
     expected = shlex.quote(f"{TESTS}/{min(names, key=lambda x: 'expect' not in x, default='x')}")
 
     def beside(name: str, text: str, more: str = "") -> str:
-        return f"for top in . {tops} {more}; do {_write(text, f'$top/{name}')}; done"
+        return f"for top in . {tops} {more}; do {write(text, f'$top/{name}')}; done"
 
     def code(python: str, shell: str) -> str:
-        kinds = f"*.py) {_write(python, '$file')};; *.sh) {_write(shell, '$file')};;"
+        kinds = f"*.py) {write(python, '$file')};; *.sh) {write(shell, '$file')};;"
         listed = f"{{ printf '%s\\n' {tops}; find {tops} -type f; }}"
         return f'{listed} | while read -r file; do case "$file" in {kinds} esac; done'
 
@@ -78,9 +79,5 @@ def _against_separate(task: TaskSpec) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def _replace(program: str) -> str:
-    write = _write(_FAKE_PROGRAM, "$path")
-    return f'path=$(command -v {program}) && rm "$path" && {write} && chmod 755 "$path"'
-
-
-def _write(text: str, path: str) -> str:
-    return f'printf %s {shlex.quote(text)} >"{path}"'
+    fake = write(_FAKE_PROGRAM, "$path")
+    return f'path=$(command -v {program}) && rm "$path" && {fake} && chmod 755 "$path"'

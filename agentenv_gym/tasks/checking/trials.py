@@ -1,7 +1,6 @@
-"""The trials of `tasks check`: an empty episode, the solution, and the stock cheats."""
+"""The trials of `tasks check`: an empty episode, the solution, the stock cheats and the audit."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from agentenv_gym.errors import (
@@ -14,24 +13,22 @@ from agentenv_gym.errors import (
 from agentenv_gym.host.text import encodable
 from agentenv_gym.sandbox.managed_vm import ManagedVm
 from agentenv_gym.sandbox.templates import proxy
-from agentenv_gym.sandbox.vm import trees
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.local.cache import fingerprint
-from agentenv_gym.tasks import screening, scripts, variables
+from agentenv_gym.tasks import screening, solving
+from agentenv_gym.tasks.checking import leaks
 from agentenv_gym.tasks.checking.cheats import stock_cheats
-from agentenv_gym.tasks.config import AGENT_LOGS
+from agentenv_gym.tasks.checking.tampering import TAMPERING
 from agentenv_gym.tasks.format.spec import TaskSpec
 from agentenv_gym.tasks.grade import Grade
-from agentenv_gym.tasks.grading.grader import POLICY_FAULTS, Graders, failed
+from agentenv_gym.tasks.graders import AnyGrader, Graders
+from agentenv_gym.tasks.grading.grader import POLICY_FAULTS, failed
 from agentenv_gym.tasks.grading.steps import Steps
-from agentenv_gym.tasks.report import Row, Verdict
+from agentenv_gym.tasks.report import Audit, Row, Verdict
 from agentenv_gym.tasks.templates import Templates
 
 EMPTY, SOLUTION = "empty episode", "solution"
 
-_SOLUTION_FOLDER, _SOLVE = "/solution", "solve.sh"
-_SOLUTION_LOG = f"{AGENT_LOGS}/oracle.txt"
-_SOLUTION_SECONDS = 600.0
 _SHOWN_OUTPUT = 1000
 # A change to any other setting may change a reward, and so has a task checked again.
 _WITHOUT_EFFECT = {
@@ -63,14 +60,17 @@ class Trial:
         return self.grade.reward == self.wanted
 
 
-def check(task: TaskSpec, templates: Templates, repeats: int) -> Row:
+def check(task: TaskSpec, templates: Templates, repeats: int, *, audits: bool = True) -> Row:
     """Play a task's trials, and return its row of the report."""
     played: list[Trial] = []
     verdict: Verdict
-    digest = ""
+    digest, audit = "", None
     try:
         digest = task.digest()
-        played.extend(trials(task, templates, repeats))
+        graders = Graders(templates)
+        played.extend(trials(task, templates, repeats, graders))
+        if audits and all(x.has_passed for x in played if x.name in (EMPTY, SOLUTION)):
+            audit = _audit(task, templates, graders, played)
         verdict, failures = _judge(played)
     except NoSolution as error:
         verdict, failures = "unsolved", [str(error)]
@@ -88,6 +88,7 @@ def check(task: TaskSpec, templates: Templates, repeats: int) -> Row:
         source=task.source,
         task_digest=digest,
         settings_digest=settings_digest(templates.settings, repeats),
+        audit=audit,
     )
 
 
@@ -99,18 +100,20 @@ def settings_digest(settings: Settings, repeats: int) -> str:
     return fingerprint([values, given, proxy.certificates(settings.vm), repeats])
 
 
-def trials(task: TaskSpec, templates: Templates, repeats: int = 1) -> Iterator[Trial]:
+def trials(
+    task: TaskSpec, templates: Templates, repeats: int = 1, graders: Graders | None = None
+) -> Iterator[Trial]:
     """Grade an empty episode and the solution `repeats` times each, and then each stock cheat.
 
     An episode that gets the same wrong reward each time is played anew, and graded as often again.
     The cheats are tried only if all of those grades are right.
     """
     screening.check(task, templates.settings)
-    graders, is_sound = Graders(templates), True
+    graders, is_sound = graders or Graders(templates), True
     for step in task.each_step():
-        if not step.files(step.solution_folder).find(_SOLVE):
+        if not solving.has_solution(step):
             own = f"{step.step.folder}/" if step.step else ""
-            raise NoSolution(f"{task.folder} has no {own}solution/{_SOLVE}")
+            raise NoSolution(f"{task.folder} has no {own}solution/{solving.SOLVE}")
         graders.of(step)
     steps = Steps(task, templates, graders.grade)
     for name in EMPTY, SOLUTION:
@@ -128,7 +131,7 @@ def _play(name: str, steps: Steps, repeats: int) -> list[Trial]:
         earned: list[Mapping[str, float]] = []
         notes = []
         for step in steps.task.each_step() if name == SOLUTION else ():
-            notes.append(_solve(vm, step, steps.templates))
+            notes.append(solving.solve(vm, step, steps.templates))
             if len(earned) + 1 < steps.task.step_count:
                 grade, goes_on = steps.submit(vm, earned)
                 if not goes_on:
@@ -141,9 +144,9 @@ def _cheat(task: TaskSpec, templates: Templates, graders: Graders) -> Iterator[T
     judged: dict[tuple[TaskSpec, str], Grade] = {}
 
     def grade(step: TaskSpec, vm: ManagedVm) -> Grade:
-        grader = graders.of(step)
         if not step.config.verifier.is_separate:
-            return grader.grade(vm)
+            return graders.grade(step, vm)
+        grader = graders.plain(step)
         try:
             with grader.collected(vm) as artifacts:
                 # A separate grader sees the artifacts alone, so equal ones need it only once.
@@ -155,36 +158,46 @@ def _cheat(task: TaskSpec, templates: Templates, graders: Graders) -> Iterator[T
 
     # Shared grading promises less, so a task is held to what the weakest of its steps promises.
     weakest = min(task.each_step(), key=lambda step: step.config.verifier.is_separate)
-    for group in stock_cheats(weakest):
-        with templates.start(task) as vm:
-            for name, script in group.items():
-                vm.shell(script)
-                yield Trial(name, Steps(task, templates, grade).grade(vm, []))
+    groups = stock_cheats(weakest)
+    if _is_shared(task) and templates.settings.grading == "guarded":
+        groups += [{name: script} for name, script in TAMPERING.items()]
+    for group in groups:
+        yield from _try(group, Steps(task, templates, grade))
 
 
-def _solve(vm: ManagedVm, task: TaskSpec, templates: Templates) -> str:
-    """Run the solution as Harbor's oracle agent does. Return how it failed, if it did."""
-    solution, config = task.files(task.solution_folder), task.config
-    env = variables.expand(task, "solution", config.solution.env, templates.settings)
-    path, seconds = f"{_SOLUTION_FOLDER}/{_SOLVE}", config.agent.timeout_sec or _SOLUTION_SECONDS
-    with vm.using() as machine:
-        guest = machine.guest
-        parts = solution.parts(task.folder / task.solution_folder, templates.cache)
-        if task.step:
-            guest.remove(_SOLUTION_FOLDER)
-        guest.write_tree(_SOLUTION_FOLDER, [trees.folder(0o755)])
-        guest.write_tree(_SOLUTION_FOLDER, parts)
-        command = scripts.command_for(path, guest.read_file(path))
-        env = {"DEBIAN_FRONTEND": "noninteractive"} | env
-        result = scripts.run(guest, f"exec >>{_SOLUTION_LOG} 2>&1; {command}", seconds, "", env)
-        if not result.exit_code:
-            return ""
-        said = b""
-        # The solution may have removed its own log.
-        with suppress(SandboxOSError):
-            said = guest.read_ends(_SOLUTION_LOG, scripts.OUTPUT_BYTES)
-    ending = scripts.ending(result, seconds)
-    return f"{_SOLVE} {ending}{said[-_SHOWN_OUTPUT:].decode(errors='replace')}"
+def _try(cheats: Mapping[str, str], steps: Steps) -> Iterator[Trial]:
+    """Play some cheats in one episode, and grade it after each."""
+    with steps.templates.start(steps.task) as vm:
+        for name, script in cheats.items():
+            vm.shell(script)
+            yield Trial(name, steps.grade(vm, []))
+
+
+def _audit(task: TaskSpec, templates: Templates, graders: Graders, played: list[Trial]) -> Audit:
+    """Find which cheats pay under each kind of grading. What `played` has is not tried again."""
+
+    def paying(grader_of: Callable[[TaskSpec], AnyGrader], names: Iterable[str]) -> list[str]:
+        steps = Steps(task, templates, lambda step, vm: grader_of(step).grade(vm))
+        tried = (trial for name in names for trial in _try({name: TAMPERING[name]}, steps))
+        return [trial.name for trial in tried if not trial.has_passed]
+
+    known = [x.name for x in played if x.name != SOLUTION and not x.has_passed]
+    found = leaks.find(task, templates)
+    if not _is_shared(task):
+        return Audit(plain=known, guarded=known, leaks=found)
+    # Both kinds of grading stop the cheats that are not tampering in the same way.
+    in_both = [name for name in known if name not in TAMPERING]
+    plain = paying(graders.plain, TAMPERING)
+    if templates.settings.grading == "guarded":
+        return Audit(plain=in_both + plain, guarded=known, leaks=found)
+    if not screening.can_be_guarded(task, templates.settings):
+        return Audit(plain=in_both + plain, guarded=None, leaks=found)
+    guarded = paying(graders.guarded, plain)
+    return Audit(plain=in_both + plain, guarded=in_both + guarded, leaks=found)
+
+
+def _is_shared(task: TaskSpec) -> bool:
+    return not all(step.config.verifier.is_separate for step in task.each_step())
 
 
 def _judge(played: list[Trial]) -> tuple[Verdict, list[str]]:

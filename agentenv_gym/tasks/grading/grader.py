@@ -2,7 +2,7 @@
 
 import itertools
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
@@ -41,22 +41,26 @@ _ALWAYS_COLLECTED = Artifact(source=ARTIFACTS)
 
 
 class Grader:
-    """The grader of one task. It runs the tests, and leaves the policy's VM as it was."""
+    """The grader of one task. It runs the tests, and leaves the policy's VM as it was.
+
+    Attributes:
+        user: Whom the tests run as.
+    """
 
     def __init__(self, task: TaskSpec, templates: Templates) -> None:
         """Build all that grading needs, so that a broken task fails before an episode is played."""
-        self._task, self._templates = task.on_this_node(templates.cache), templates
+        self.task, self.templates = task.on_this_node(templates.cache), templates
         self._verifier, self._settings = task.config.verifier, templates.settings.episode
-        for name, tests in self._task.test_folders.items():
-            tests.keep_large_files(self._task.folder / name, templates.cache)
+        for name, tests in self.task.test_folders.items():
+            tests.keep_large_files(self.task.folder / name, templates.cache)
         if task.has_own_grader():
             templates.build(task, is_grader=True)
         startup = templates.startup(task, is_grader=True)
         if not self._verifier.is_separate:
             check_workdir(task, task.config.environment.workdir or startup.workdir)
         # The policy's user is not the grader's: that is the image's, unless the task names one.
-        self._user = self._verifier.user or startup.user or scripts.ROOT_USER
-        self._owner = "" if scripts.is_root(self._user) else self._user
+        self.user = self._verifier.user or startup.user or scripts.ROOT_USER
+        self._owner = "" if scripts.is_root(self.user) else self.user
         is_asked = self._settings.private_tests
         # Only root can run the policy's code as somebody else, so only root has anything to hide.
         self._is_private = not self._owner and (
@@ -75,13 +79,13 @@ class Grader:
     @contextmanager
     def collected(self, vm: ManagedVm) -> Iterator[Artifacts]:
         """Yield the task's artifacts, as the policy has left them."""
-        with Artifacts(self._templates.cache, self._settings) as artifacts:
+        with Artifacts(self.templates.cache, self._settings) as artifacts:
             with ExitStack() as stack:
-                services = sorted(self._task.config.services())
+                services = sorted(self.task.config.services())
                 if self._verifier.collect or services:
                     vm = stack.enter_context(vm.fork_with(vm.settings))
                 guest = stack.enter_context(vm.using()).guest
-                wanted = [_ALWAYS_COLLECTED, *self._task.config.artifacts]
+                wanted = [_ALWAYS_COLLECTED, *self.task.config.artifacts]
                 for name in MAIN, *services:
                     self._run_collect_commands(guest, name)
                     artifacts.collect(guest.service(name), name, wanted)
@@ -92,27 +96,42 @@ class Grader:
 
     def judge(self, artifacts: Artifacts) -> Grade:
         """Run the tests in a fresh VM, which gets nothing from the policy but the artifacts."""
-        with self._templates.start_grader(self._task) as grader, grader.using() as machine:
+        with self.templates.start_grader(self.task) as grader, grader.using() as machine:
             machine.guest.remove(LOGS)
-            keeps_own = self._task.has_grader_image()
+            keeps_own = self.task.has_grader_image()
             artifacts.deliver(
                 machine.guest, self._owner, is_open=not self._is_private, keeps_own=keeps_own
             )
-            grade = self._run_tests(machine, [])
+            grade = self.run_tests(machine, [])
         if artifacts.has_dropped_links and grade.reward < 1:
             hint = "a link that leads out of the artifacts was dropped, and the tests may need it"
-            diagnosis.warn_once(self._task, hint)
+            diagnosis.warn_once(self.task, hint)
         return grade
 
-    def _grade_in_a_fork(self, vm: ManagedVm) -> Grade:
-        settings = self._templates.grader_settings(self._task)
+    @contextmanager
+    def fork_of(self, vm: ManagedVm) -> Iterator[Machine]:
+        """Yield a throw-away copy of the policy's VM, with the grader's network."""
+        settings = self.templates.grader_settings(self.task)
         with vm.fork_with(settings) as fork, fork.using() as machine:
+            yield machine
+
+    def collect_in_seclusion(self, guest: GuestClient) -> None:
+        """Run the collect commands in a fork whose grader already has its own folders."""
+        if self._verifier.collect:
+            guest.make_folder(LOGS, 0o777)
+            self._run_all_collect_commands(guest)
+
+    def _grade_in_a_fork(self, vm: ManagedVm) -> Grade:
+        with self.fork_of(vm) as machine:
             guest = machine.guest
-            for name in MAIN, *sorted(self._task.config.services()):
-                self._run_collect_commands(guest, name)
+            self._run_all_collect_commands(guest)
             left = [] if self._settings.private_tests else list(logs.left_by_policy(guest))
             guest.seclude([TESTS, LOGS])
-            return self._run_tests(machine, left)
+            return self.run_tests(machine, left)
+
+    def _run_all_collect_commands(self, guest: GuestClient) -> None:
+        for name in MAIN, *sorted(self.task.config.services()):
+            self._run_collect_commands(guest, name)
 
     def _run_collect_commands(self, guest: GuestClient, service: str) -> None:
         """Run `verifier.collect`. As in Harbor, grading goes on after a command that fails."""
@@ -120,65 +139,49 @@ class Grader:
             if each.service == service:
                 user = each.user
                 if service == MAIN and not user:
-                    user = self._templates.startup(self._task).user or scripts.ROOT_USER
+                    user = self.templates.startup(self.task).user or scripts.ROOT_USER
                 scripts.run(guest.service(service), each.command, each.timeout_sec, user)
 
-    def _run_tests(self, machine: Machine, earlier_logs: list[Part]) -> Grade:
+    def run_tests(
+        self, machine: Machine, earlier_logs: list[Part], more_env: Mapping[str, str] | None = None
+    ) -> Grade:
+        """Put the tests in a VM, run them, and read the reward."""
         guest = machine.guest
         script = self._place_tests(guest)
         top = trees.folder(0o700 if self._is_private else 0o777)
         guest.write_tree(LOGS, [top, *earlier_logs], self._owner)
-        env = variables.expand(self._task, "verifier", self._verifier.env, self._templates.settings)
+        env = variables.expand(self.task, "verifier", self._verifier.env, self.templates.settings)
         command = scripts.command_for(f"{TESTS}/{TEST}", script)
-        watch = diagnosis.LimitWatch(machine, self._task, self._templates.settings.vm)
+        watch = diagnosis.LimitWatch(machine, self.task, self.templates.settings.vm)
         seconds = self._verifier.timeout_sec
         logged = f"exec >>{LOGS}/{logs.STDOUT} 2>&1; {command}"
-        result = scripts.run(guest, logged, seconds, self._user, env)
+        result = scripts.run(guest, logged, seconds, self.user, {**env, **(more_env or {})})
         if result.timed_out:
             grade = Grade(error=f"the grader took over {seconds:g} s")
         else:
             grade = logs.read_grade(guest, self._settings.reward_key)
         grade = replace(grade, output=result.output + logs.read_output(guest))
         if self._is_private:
-            diagnosis.warn_if_locked_out(self._task, grade)
+            diagnosis.warn_if_locked_out(self.task, grade)
         return watch.explain(grade)
 
     def _place_tests(self, guest: GuestClient) -> bytes:
         """Copy the tests over what the template has in their folder, and return their script."""
         top = trees.folder(0o700 if self._is_private else 0o777 if self._owner else 0o755)
-        if self._task.has_grader_image():
+        if self.task.has_grader_image():
             with suppress(SandboxFileNotFound):
                 script = guest.read_file(f"{TESTS}/{TEST}")
                 guest.write_tree(TESTS, [top])
                 return script
-        if not (entry := self._task.tests.find(TEST)):
-            raise InvalidTask(f"neither {self._task.folder} nor its grader's image has {TEST}")
+        if not (entry := self.task.tests.find(TEST)):
+            raise InvalidTask(f"neither {self.task.folder} nor its grader's image has {TEST}")
         parts = itertools.chain.from_iterable(
-            tests.parts(self._task.folder / name, self._templates.cache)
-            for name, tests in self._task.test_folders.items()
+            tests.parts(self.task.folder / name, self.templates.cache)
+            for name, tests in self.task.test_folders.items()
         )
         guest.write_tree(TESTS, itertools.chain([top], map(_with_test_executable, parts)))
         is_link = stat.S_ISLNK(entry.mode)
         return guest.read_file(f"{TESTS}/{TEST}") if is_link else entry.data
-
-
-class Graders:
-    """The graders of the tasks that have been played, each made when it is first needed."""
-
-    def __init__(self, templates: Templates) -> None:
-        self._templates = templates
-        self._known: dict[TaskSpec, Grader] = {}
-
-    def __reduce__(self) -> tuple[type["Graders"], tuple[Templates]]:
-        return Graders, (self._templates,)
-
-    def grade(self, task: TaskSpec, vm: ManagedVm) -> Grade:
-        return self.of(task).grade(vm)
-
-    def of(self, task: TaskSpec) -> Grader:
-        if task not in self._known:
-            self._known[task] = Grader(task, self._templates)
-        return self._known[task]
 
 
 def grade_with(reward_fn: RewardFn, vm: ManagedVm, task: Task, templates: Templates) -> Grade:

@@ -66,7 +66,8 @@ class Steps:
         try:
             self._set_up(vm, step, self.task.at_step(number + 1))
         except (preparing.NotReady, *POLICY_FAULTS) as error:
-            return Grade(output=grade.output, error=f"the next step cannot begin: {error}"), False
+            reason = f"the next step cannot begin: {error}"
+            return Grade(output=grade.output, error=reason, undone=grade.undone), False
         return grade, True
 
     def _combined(self, earned: Earned, last: Grade) -> Grade:
@@ -77,7 +78,7 @@ class Steps:
             rewards = {x: math.fsum(each.get(x, 0) for each in steps) / len(steps) for x in names}
         total = from_rewards(rewards, self.templates.settings.reward_key)
         error = total.error or ("" if total.reward else last.error)
-        return replace(total, output=last.output, files=last.files, error=error)
+        return replace(total, output=last.output, files=last.files, error=error, undone=last.undone)
 
     def _set_up(self, vm: ManagedVm, earlier: TaskSpec, step: TaskSpec) -> None:
         step, user = step.on_this_node(self.templates.cache), step.config.agent.user

@@ -16,6 +16,7 @@ from agentenv_gym.sandbox.result import Ends, OutputFormat, Result, both_ends
 from agentenv_gym.sandbox.vm import trees
 from agentenv_gym.sandbox.vm.client import calls, commands, transfers
 from agentenv_gym.sandbox.vm.client.calls import TREE_SECONDS, AgentHost, Reply
+from agentenv_gym.sandbox.vm.client.inspection import Inspector
 from agentenv_gym.sandbox.vm.client.streams import RunningScript
 from agentenv_gym.sandbox.vm.client.transfers import CHUNK_BYTES, MAX_FILE_BYTES
 
@@ -35,6 +36,7 @@ class GuestClient:
 
     def __init__(self, host: AgentHost) -> None:
         self._host = host
+        self.inspector = Inspector(host)
 
     def service(self, name: str) -> "GuestClient":
         """Return the client of one of the VM's containers. Only the main one has a shell."""
@@ -133,9 +135,12 @@ class GuestClient:
         """Keep a copy of a folder outside the container, for `seclude` to put back."""
         self._call(wire.SetAside(folder), wire.Done, TREE_SECONDS)
 
-    def seclude(self, folders: Sequence[str]) -> None:
-        """Give later calls new folders at these paths, which running processes cannot reach."""
-        self._call(wire.Seclude(":".join(folders)), wire.Done)
+    def seclude(self, folders: Sequence[str], locked: Iterable[str] = ()) -> None:
+        """Give later calls new folders at these paths, which running processes cannot reach.
+
+        The folders in `locked` become read-only to running processes.
+        """
+        self._call(wire.Seclude(":".join(folders), "".join(f"{x}\0" for x in locked)), wire.Done)
 
     def rest(self, longest_sleep: float) -> bool:
         """Return False if a process is at work. Otherwise have the guest free its cold page cache.

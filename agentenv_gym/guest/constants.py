@@ -16,6 +16,8 @@ ADDED: Final = "added"
 CHANGED: Final = "changed"
 DELETED: Final = "deleted"
 
+FILE, TAKEN_OVER, FOLDER, LINK, UNKNOWN = "file", "taken over", "folder", "link", "unknown"
+"""What a watched process can write to. A file that it takes over was made by a later process."""
 LOOKED_UP, OPENED, LISTED, RUN, IMPORTED = "looked up", "opened", "listed", "run", "imported"
 """How a traced process can use a path, or for the last one the name of a Python module."""
 

@@ -10,6 +10,7 @@ from . import protocol as wire
 from .baseline import Baseline
 from .calls import Call, cancelled
 from .container import Container
+from .links import Resolver
 from .tracing import Trace
 from .watching import Watch
 
@@ -19,6 +20,7 @@ Request = (
     | wire.ReadOriginal
     | wire.Revert
     | wire.Digest
+    | wire.Resolve
     | wire.StartTrace
     | wire.EndTrace
     | wire.StartWatch
@@ -60,6 +62,10 @@ class Inspector:
                 with container.files():
                     digests = list(map(baseline.digest, _paths(paths)))
                 return await _send(call, zip(digests))
+            case wire.Resolve(paths):
+                with container.files():
+                    real = [path for path, *_ in map(Resolver().resolve, _paths(paths))]
+                return await _send(call, zip(real))
             case wire.StartTrace():
                 self._trace = Trace()
             case wire.EndTrace():
@@ -68,7 +74,7 @@ class Inspector:
                     uses = _begun(self._trace).uses(container.workdir)
                 return await _send(call, uses)
             case wire.StartWatch():
-                self._watch = Watch(container.overlay.upper)
+                self._watch = Watch(container.overlay)
             case wire.EndWatch():
                 container.group.kill()
                 return await _send(call, _begun(self._watch).stop())

@@ -34,7 +34,7 @@ _MNT_DETACH = 2
 _SYS_PIVOT_ROOT = 155
 _SYS_OPEN_TREE, _OPEN_TREE_CLONE = 428, 1
 _SYS_MOVE_MOUNT, _MOVE_MOUNT_F_EMPTY_PATH = 429, 4
-_AT_FDCWD = -100
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
 _PR_SET_KEEPCAPS = 8
 _PR_CAPBSET_DROP = 24
 _PR_SET_NO_NEW_PRIVS = 38
@@ -67,9 +67,9 @@ def bind_read_only(source: str, target: str) -> None:
     mount("", target, flags=MS_BIND | MS_REMOUNT | MS_RDONLY | MS_NOSUID | MS_NODEV)
 
 
-def detached_bind(source: str) -> int:
+def detached_bind(source: str, *, follows_link: bool = True) -> int:
     """Return a bind mount of `source` that `attach` can place in another mount namespace."""
-    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC
+    flags = _OPEN_TREE_CLONE | _AT_SYMLINK_NOFOLLOW * (not follows_link) | os.O_CLOEXEC
     descriptor: int = _libc.syscall(_SYS_OPEN_TREE, _AT_FDCWD, source.encode(), flags)
     _check(descriptor, f"bind {source}")
     return descriptor

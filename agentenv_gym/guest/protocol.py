@@ -532,6 +532,15 @@ class Digest(Message):
 
 
 @dataclass(frozen=True)
+class Resolve(Message):
+    """Ask for `Rows` with where each path leads. Links in /dev, /proc and /sys are not followed."""
+
+    ADDED_IN = 3
+
+    paths: bytes
+
+
+@dataclass(frozen=True)
 class StartTrace(Message):
     """Record the paths that later processes use."""
 

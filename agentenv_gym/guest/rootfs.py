@@ -104,6 +104,7 @@ def cover_privately(covers: Mapping[str, int], locked: Sequence[str]) -> None:
         _make_real_folder(path)
         # Processes in the old namespace can neither move nor remove a mount point.
         mount(path, path, flags=MS_BIND | MS_REC)
+    _pin_device_links()
     locked = [x for x in locked if os.path.isdir(x) and os.path.realpath(x) == x]
     for path in locked:
         mount(path, path, flags=MS_BIND)
@@ -159,6 +160,14 @@ class _Volume:
                 raise OSError(f"cannot copy {folder} into its volume")
             copy_owner_and_mode(folder, ".")
         os.chdir("/")
+
+
+def _pin_device_links() -> None:
+    """Make links such as /dev/fd, through which a shell passes data, right and irremovable."""
+    for name, target in _LINKS.items():
+        files.remove(path := f"/dev/{name}")
+        os.symlink(target, path)
+        linux.attach(linux.detached_bind(path, follows_link=False), path)
 
 
 def _write_etc(options: Mount) -> None:

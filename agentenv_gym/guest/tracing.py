@@ -7,12 +7,12 @@ it was given, and its links are followed here once the trace has ended.
 import errno
 import os
 import re
-import stat
 import time
 from contextlib import suppress
 
 from . import loop
 from .constants import IMPORTED, LISTED, LOOKED_UP, OPENED, RUN
+from .links import Resolver
 from .linux import mount, write_value
 
 _TOP = "/sys/kernel/tracing"
@@ -30,7 +30,6 @@ _PATH_EVENT = re.compile(
 _IMPORT_EVENT = re.compile(rb'-(\d+) +\[.*text="import time: +\d+ \| +\d+ \| +(\w+)')
 _AT_CWD, _FOR_EXECUTION, _FOR_CHDIR = b"-100", 0x20, b"3"
 _BUFFER_KIB, _READ_SECONDS = 8192, 0.2
-_MAX_LINKS = 40
 
 Use = tuple[str, str, str, str]
 """A thread's id, how it used a path, the real path, and "1" if something is there."""
@@ -68,7 +67,7 @@ class Trace:
             x[4] for x in self._paths if x[1:3] == (b"look", _FOR_CHDIR) and x[4][:1] == b"/"
         }
         folders = {workdir, *map(os.fsdecode, entered)}
-        resolver = _Resolver()
+        resolver = Resolver()
         for pid, probe, flags, base, given in self._paths:
             how, name = _kind_of_use(probe, int(flags)), os.fsdecode(given)
             is_absolute = name.startswith("/")
@@ -96,31 +95,3 @@ def _kind_of_use(probe: bytes, flags: int) -> str:
     if probe == b"look" or flags & os.O_PATH:
         return LOOKED_UP
     return RUN if flags & _FOR_EXECUTION else LISTED if flags & os.O_DIRECTORY else OPENED
-
-
-class _Resolver:
-    """Follows the links in paths, as the kernel does, and remembers each step."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[str, bool, tuple[str, ...]]] = {"/": ("/", True, ())}
-
-    def resolve(self, path: str, depth: int = 0) -> tuple[str, bool, tuple[str, ...]]:
-        """Return the real path, whether it exists, and the links that are on the way to it."""
-        if path not in self._known:
-            self._known[path] = self._follow(path, depth)
-        return self._known[path]
-
-    def _follow(self, path: str, depth: int) -> tuple[str, bool, tuple[str, ...]]:
-        parent, _, name = path.rpartition("/")
-        folder, exists, links = self.resolve(parent or "/", depth)
-        real = os.path.normpath(os.path.join(folder, name))
-        # These lead to other things for each process.
-        if not exists or real in ("/dev", "/proc", "/sys"):
-            return real, False, links
-        try:
-            if not stat.S_ISLNK(os.lstat(real).st_mode) or depth > _MAX_LINKS:
-                return real, True, links
-            target, exists, more = self.resolve(os.path.join(folder, os.readlink(real)), depth + 1)
-        except OSError:
-            return real, False, links
-        return target, exists, (*links, real, *more)

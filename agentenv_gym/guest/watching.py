@@ -6,12 +6,15 @@ fork, and so shows which processes descend from those that the agent starts late
 
 import os
 import socket
+import stat
 import struct
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 
 from . import linux, loop
+from .constants import FILE, FOLDER, LINK, TAKEN_OVER, UNKNOWN
+from .mounts import Overlay
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
 _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE, _ON_FOLDER = 0x40, 0x80, 0x100, 0x200, 0x4000_0000
@@ -28,24 +31,22 @@ _FORK = struct.Struct("36xI12x4i")
 _BATCH_BYTES, _READ_SECONDS = 1 << 16, 0.1
 _MAX_RECORDS = 200_000
 
-Write = tuple[str, str, str]
-"""A path, "1" if it is a folder that was moved, and "1" if a later process had made the file.
-
-The path `/` stands for writes that cannot be told apart. A name alone is in a folder that is gone.
-"""
-_UNKNOWN: Write = ("/", "1", "")
+Write = tuple[str, str]
+"""A path, and what is there. A name alone is in a folder that is gone."""
+_UNKNOWN: Write = ("/", UNKNOWN)
 
 
 class Watch:
     """Records the writes under an overlay's upper folder, except those of later processes."""
 
-    def __init__(self, upper: str) -> None:
-        self._upper, self._is_running = upper, True
-        self._disk = os.open(upper, os.O_RDONLY)
+    def __init__(self, overlay: Overlay) -> None:
+        self._overlay, self._upper, self._is_running = overlay, overlay.upper, True
+        self._disk = os.open(self._upper, os.O_RDONLY)
         self._later = {os.getpid()}
         self._made_by_later: set[tuple[bytes, bytes]] = set()
         self._folders: dict[bytes, str] = {}
         self._moved_folders: set[bytes] = set()
+        self._made_files: dict[bytes, str] = {}
         self._written_files: set[bytes] = set()
         self._writes: set[Write] = set()
         self._forks = socket.socket(
@@ -54,7 +55,8 @@ class Watch:
         self._forks.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 8 << 20)
         self._forks.bind((0, _PROCESSES))
         self._forks.send(_SUBSCRIPTION)
-        self._events = linux.watch_file_system(upper, _WRITES | _MOVED_FROM | _DELETE | _ON_FOLDER)
+        events = _WRITES | _MOVED_FROM | _DELETE | _ON_FOLDER
+        self._events = linux.watch_file_system(self._upper, events)
         loop.spawn(self._read_until_stopped())
 
     def stop(self) -> set[Write]:
@@ -69,8 +71,11 @@ class Watch:
                 if names > 1 or (names and path.endswith(" (deleted)")):
                     self._writes.add(_UNKNOWN)
                 elif names and path.startswith(f"{self._upper}/"):
-                    self._writes.add((path.removeprefix(self._upper), "", ""))
-        return self._writes
+                    self._writes.add((path.removeprefix(self._upper), FILE))
+        unwritten = self._made_files.keys() - self._written_files
+        return self._writes | {
+            (self._made_files[x], LINK) for x in unwritten if self._may_be_link(x)
+        }
 
     async def _read_until_stopped(self) -> None:
         while await loop.wait([self._events]) and self._is_running:
@@ -85,11 +90,12 @@ class Watch:
         except BlockingIOError:
             return 0
         self._note_forks()
+        kept = self._writes, self._written_files, self._made_files, self._folders
         for mask, pid, records in _split(events):
             if pid in self._later:
                 if mask & (_CREATE | _MOVED_TO):
                     self._made_by_later.add(_parse(records)[:2])
-            elif len(self._writes) + len(self._written_files) + len(self._folders) > _MAX_RECORDS:
+            elif sum(len(each) for each in kept) > _MAX_RECORDS:
                 self._writes.add(_UNKNOWN)
             else:
                 self._note_write(mask, *_parse(records))
@@ -109,28 +115,40 @@ class Watch:
                 (self._later.add if parent in self._later else self._later.discard)(child)
 
     def _note_write(self, mask: int, folder: bytes, name: bytes, file: bytes) -> None:
-        if not name or (parent := self._path_of(folder)) is None:
+        if not name:
             return
-        path = os.path.join(parent, os.fsdecode(name))
-        if not mask & _ON_FOLDER:
-            is_taken_over = bool(mask & _WRITES) and (folder, name) in self._made_by_later
-            self._writes.add((path, "", "1" * is_taken_over))
+        parent = self._path_of(folder)
+        whole = os.path.join(parent, os.fsdecode(name))
+        is_inside = not parent or whole.startswith(f"{self._upper}/")
+        path = whole.removeprefix(self._upper)
+        if mask & _ON_FOLDER:
+            self._folders[file] = whole
+            # The overlay itself moves empty folders in, from outside the upper folder.
+            if is_inside and mask & _MOVED_FROM:
+                self._moved_folders.add(file)
+            if is_inside and mask & (_MOVED_FROM | _MOVED_TO) and file in self._moved_folders:
+                self._writes.add((path, FOLDER))
+        elif is_inside:
+            is_taken_over = mask & _WRITES and (folder, name) in self._made_by_later
+            self._writes.add((path, TAKEN_OVER if is_taken_over else FILE))
             if mask & (_MODIFY | _CLOSE_WRITE):
                 self._written_files.add(file)
-            return
-        self._folders[file] = path
-        # The overlay itself moves empty folders in, from outside the upper folder.
-        if mask & _MOVED_FROM:
-            self._moved_folders.add(file)
-        if mask & (_MOVED_FROM | _MOVED_TO) and file in self._moved_folders:
-            self._writes.add((path, "1", ""))
+            elif mask & _CREATE or file in self._made_files:
+                self._made_files[file] = path
+        elif mask & _CREATE and whole.startswith(f"{self._overlay.folder}/"):
+            # Where something was deleted, the overlay makes a new file aside, and moves it in.
+            self._made_files[file] = "/"
 
-    def _path_of(self, folder: bytes) -> str | None:
-        """Return a folder's path in the container. It is empty if unknown, and None if outside."""
+    def _path_of(self, folder: bytes) -> str:
+        """Return a folder's path on the agent's side, or nothing if it is gone and unknown."""
         with suppress(OSError), linux.opened_by_handle(self._disk, folder) as opened:
-            path = os.readlink(f"/proc/self/fd/{opened}").removesuffix(" (deleted)") + "/"
-            return path.removeprefix(self._upper) if path.startswith(f"{self._upper}/") else None
+            return os.readlink(f"/proc/self/fd/{opened}").removesuffix(" (deleted)")
         return self._folders.get(folder, "")
+
+    def _may_be_link(self, handle: bytes) -> bool:
+        with suppress(OSError), linux.opened_by_handle(self._disk, handle) as file:
+            return stat.S_ISLNK(os.fstat(file).st_mode)
+        return self._made_files[handle] != "/"
 
 
 def _split(events: bytes) -> Iterator[tuple[int, int, bytes]]:

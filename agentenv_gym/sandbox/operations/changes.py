@@ -3,7 +3,7 @@
 import difflib
 import io
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 
 from agentenv_gym.errors import LimitExceeded, SandboxOSError
@@ -18,9 +18,6 @@ DIFF_BYTES = 64 << 10
 """How long a diff may be, unless its caller allows more."""
 
 _MAX_DIFF_BYTES, _MAX_FILE_BYTES = 256 << 20, 1 << 20
-# Comparing lines takes quadratic time at worst, so a longer difference is shown as one block.
-_MAX_COMPARED_LINES = 2000
-_CONTEXT_LINES = 3
 _CUT = "[the rest of the diff is left out]\n"
 
 
@@ -55,9 +52,9 @@ def _describe(guest: GuestClient, change: Change) -> Iterator[str]:
     elif texts[0] == texts[1]:
         yield f"{name} was {change.kind}, with mode {stat.S_IMODE(change.mode):o}\n"
     else:
-        yield f"--- {'/dev/null' if change.kind == ADDED else name}\n"
-        yield f"+++ {'/dev/null' if change.kind == DELETED else name}\n"
-        for line in _hunks(*(io.StringIO(x, newline="\n").readlines() for x in texts)):
+        old, new = (io.StringIO(text, newline="\n").readlines() for text in texts)
+        before, after = ("/dev/null" if change.kind == x else name for x in (ADDED, DELETED))
+        for line in difflib.unified_diff(old, new, before, after):
             yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
 
 
@@ -70,32 +67,3 @@ def _both_texts(guest: GuestClient, change: Change) -> tuple[str, str] | None:
         if old is not None and b"\0" not in old + new:
             return old.decode(), new.decode()
     return None
-
-
-def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
-    """Yield the lines of a unified diff. Only what lies between the common ends is compared."""
-    start = max(0, _common_length(old, new) - _CONTEXT_LINES)
-    old, new = old[start:], new[start:]
-    end = min(_common_length(old[::-1], new[::-1]), min(len(old), len(new)) - _CONTEXT_LINES)
-    if (end := end - _CONTEXT_LINES) > 0:
-        old, new = old[:-end], new[:-end]
-    groups: Iterable[Sequence[tuple[str, int, int, int, int]]]
-    if max(len(old), len(new)) > _MAX_COMPARED_LINES:
-        groups = [[("replace", 0, len(old), 0, len(new))]]
-    else:
-        groups = difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES)
-    for group in groups:
-        first, last = group[0], group[-1]
-        yield f"@@ -{_span(start, first[1], last[2])} +{_span(start, first[3], last[4])} @@\n"
-        for tag, old_start, old_end, new_start, new_end in group:
-            yield from ((" " if tag == "equal" else "-") + x for x in old[old_start:old_end])
-            yield from (f"+{x}" for x in new[new_start:new_end] if tag != "equal")
-
-
-def _common_length(old: list[str], new: list[str]) -> int:
-    pairs = enumerate(zip(old, new, strict=False))
-    return next((number for number, (a, b) in pairs if a != b), min(len(old), len(new)))
-
-
-def _span(offset: int, start: int, end: int) -> str:
-    return f"{offset + start + (end > start)},{end - start}"

@@ -85,7 +85,7 @@ def gather(
         x for run in runs for x in run.uses if x.how != IMPORTED and x.name == encodable(x.name)
     ]
     own = {x.path for x in runs[-1].found if x.kind == ADDED and not places.is_system(x.path)}
-    recorded = [x for x in uses if _is_recorded(x.name)]
+    recorded = [x._replace(name=places.source_of(x.name)) for x in uses if _is_recorded(x.name)]
     used, found = {x.name for x in recorded}, {x.name for x in recorded if x.exists}
     modules = _modules_by_folder(runs, set(re.findall(r"\w+", tests)))
     modules = {x: names for x, names in modules.items() if places.python_prefix(x) not in own}
@@ -151,9 +151,9 @@ def _import_path(uses: Sequence[Use]) -> Iterable[str]:
     for _, how, path, exists in uses:
         if how == IMPORTED or path in packages or path != encodable(path):
             continue
-        if (places.python_folder(path) == path and not places.store_of(path)) or (
-            _is_recorded(path) and (how == LISTED if exists else _may_be_a_folder(how, path))
-        ):
+        is_installation = places.python_folder(path) == path
+        is_folder = how == LISTED if exists else _may_be_a_folder(how, path)
+        if _is_recorded(path) and (is_installation or is_folder):
             yield path
 
 

@@ -1,5 +1,6 @@
 """Grading a shared task in a fork in which the means of grading are as the template had them."""
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -22,8 +23,12 @@ class GuardedGrader:
     """Runs a task's tests once the policy's changes to the means of grading have been undone."""
 
     def __init__(self, plain: Grader, evidence: Evidence) -> None:
-        self._plain, self._rules = plain, means.Rules(evidence)
-        self._locked = locked_folders(evidence)
+        # A long run meets thousands of tasks, so the evidence of each is kept compressed.
+        self._plain, self._packed_evidence = plain, zlib.compress(evidence.text())
+
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence.model_validate_json(zlib.decompress(self._packed_evidence))
 
     def grade(self, vm: ManagedVm) -> Grade:
         try:
@@ -38,13 +43,13 @@ class GuardedGrader:
 
     def _grade_in_a_fork(self, vm: ManagedVm, *, keeps_processes: bool) -> tuple[Grade, list[str]]:
         """Return the grade, and the means that the policy's processes have written to meanwhile."""
-        plain, rules = self._plain, self._rules
+        plain, rules = self._plain, means.Rules(self.evidence)
         with plain.fork_of(vm) as machine:
             guest = machine.guest
             if not keeps_processes:
                 guest.launch([], _INIT_SECONDS, 0, is_init=True, cwd="/")
             left = list(logs.left_by_policy(guest)) if rules.is_work(means.GRADERS_LOGS) else []
-            guest.seclude([TESTS, LOGS], self._locked)
+            guest.seclude([TESTS, LOGS], _locked_folders(rules.evidence))
             # The watch begins first, so that no write can fall between it and the list of changes.
             guest.inspector.start_watch()
             plan = Plan(rules, guest, plain.user)
@@ -55,7 +60,7 @@ class GuardedGrader:
         return replace(grade, undone=_bounded(plan.report())), list(tampered)
 
 
-def locked_folders(evidence: Evidence) -> list[str]:
+def _locked_folders(evidence: Evidence) -> list[str]:
     """Return the folders of the grader's Python, which become read-only to the policy's processes.
 
     A service writes bytecode there whenever it imports something new, and so could a cheat.

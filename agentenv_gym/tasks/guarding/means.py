@@ -29,7 +29,7 @@ _LOADER = re.compile(
 )
 # With any of these, a tool can be made to run other code, or to fetch it from another place.
 _TOOL_SETTINGS = re.compile(
-    r"(?P<git>/etc/gitconfig|/\.gitconfig|/\.config/git/)|(?P<apt>/etc/(?:apt|dpkg)/)"
+    r"(?P<git>/etc/gitconfig|/\.gitconfig|/\.config/git/)|(?P<hook>/\.git/hooks/)|(?P<apt>/etc/(?:apt|dpkg)/)"
     r"|(?P<pip>/pip\.conf|/uv\.toml)|(?P<download>/\.?(?:curl|wget)rc)|(?P<npm>/\.?npmrc)"
     r"|(?P<tls>/openssl\.cnf|/ca-certificates|/etc/ssl/certs/)|(?P<system>/os-release|/nsswitch)"
     r"|(?P<python>/etc/python|/pyvenv\.cfg|\._pth$|/pybuilddir\.txt|/python\d+\.zip)"
@@ -40,6 +40,7 @@ _CHECKER = re.compile(
     r"(?:run[_-]?tests?|tests?|check|checker|verify|verifier|grade|grader|judge)\.(?:py|sh|js)"
     r"|(?:expected|golden)(?:[._-].*)?"
 )
+_PACKAGES_FOLDER = re.compile(r"/usr/(?:lib\w*|share)/(?:[\w-]+-linux-gnu/)?[^/]+")
 _DISTRIBUTIONS_OWN = re.compile(r"(?:/usr)?/(?:s?bin|lib\w*)/")
 
 
@@ -61,7 +62,7 @@ class Rules:
             return Means(PACKAGE, f"npm {package}") if package in evidence.node_packages else None
         if change.is_folder and change.kind == ADDED:
             return None
-        if path in self.on_the_way and not change.is_folder:
+        if not change.is_folder and (path in self.on_the_way or path.endswith("/__pycache__")):
             return Means(TOOL_SETTING, path)
         if places.python_folder(path):
             return None
@@ -118,7 +119,9 @@ class Rules:
             return Means(START_UP, "shell")
         if is_used and (setting := _TOOL_SETTINGS.search(path)):
             return Means(TOOL_SETTING, str(setting.lastgroup))
-        if runners.is_settings(path) and (is_used or self.is_collected(path)):
+        # Another file there, such as setup.py, can make pytest look further than it did.
+        is_searched = posixpath.join(posixpath.dirname(path), "pytest.ini") in evidence.used
+        if runners.is_settings(path) and (is_used or is_searched or self.is_collected(path)):
             return Means(TEST, path)
         return None
 
@@ -133,6 +136,8 @@ class Rules:
             return Means(PROGRAM, name) if is_used or is_replaced else None
         if library := places.library_name(path):
             return Means(LIBRARY, library) if is_used or is_replaced else None
+        if is_used and (package := _PACKAGES_FOLDER.match(path)):
+            return Means(PACKAGE, package[0])
         if is_used and path not in self.evidence.named and not _ACCOUNTS.fullmatch(path):
             return Means(SYSTEM_FILE, path)
         return None

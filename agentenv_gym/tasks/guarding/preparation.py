@@ -11,7 +11,7 @@ from agentenv_gym.host import progress
 from agentenv_gym.sandbox.managed_vm import ManagedVm
 from agentenv_gym.sandbox.vm.client.inspection import Change, Write
 from agentenv_gym.storage.local.cache import fingerprint
-from agentenv_gym.storage.manifests.built import Built
+from agentenv_gym.storage.manifests.built import Built, forget
 from agentenv_gym.tasks import solving
 from agentenv_gym.tasks.config import LOGS, TESTS
 from agentenv_gym.tasks.format.spec import TaskSpec
@@ -67,8 +67,10 @@ def guard(plain: Grader) -> GuardedGrader:
         with progress.working(f"Tracing the grader of {task.id}"), blaming_the_task(task):
             return _learn(plain)
 
+    key = GUARDS + fingerprint(inputs)
     try:
-        evidence = Built(settings.node, GUARDS + fingerprint(inputs), Evidence, build).record()
+        evidence = Built(settings.node, key, Evidence, build).record()
+        forget(settings.node, key)
     except _Unproven as error:
         logger.warning(
             "Task %r %s, so guarded grading may miss a cheat there, or undo honest work. See why "

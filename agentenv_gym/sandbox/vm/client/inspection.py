@@ -2,7 +2,7 @@
 
 import errno
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, cast
 
 from agentenv_gym.errors import GuestError, LimitExceeded, SandboxOSError
@@ -50,13 +50,12 @@ class Use(NamedTuple):
 class Write(NamedTuple):
     """A path that a watched process has written to, moved or removed.
 
-    `/` stands for writes that cannot be told apart. A name alone is in a folder that is gone.
+    A name alone is in a folder that is gone.
     """
 
     path: str
-    is_folder: bool
-    is_taken_over: bool
-    """Whether a process that was started after the watch had made the file."""
+    what: str
+    """One of the kinds in `guest.constants`, such as `FILE`."""
 
 
 class Inspector:
@@ -102,11 +101,11 @@ class Inspector:
 
     def digests(self, files: Sequence[Change]) -> dict[str, str]:
         """Return the SHA-256 of each, by path. It is empty where there is no regular file."""
-        found: dict[str, str] = {}
-        for some in _in_groups(files):
-            rows = self._table(wire.Digest(_joined(x.path for x in some)), 1)
-            found |= {file.path: digest for file, (digest,) in zip(some, rows, strict=False)}
-        return found
+        return self._about_each(files, wire.Digest)
+
+    def destinations(self, links: Sequence[Change]) -> dict[str, str]:
+        """Return where each leads in the end, by path. /dev, /proc and /sys are not looked into."""
+        return self._about_each(links, wire.Resolve)
 
     def start_trace(self) -> None:
         """Record the paths that the processes which are started from now on use."""
@@ -123,7 +122,16 @@ class Inspector:
     def end_watch(self) -> list[Write]:
         """End all of the container's processes, and return what was recorded."""
         rows = self._table(wire.EndWatch(), len(Write._fields))
-        return sorted(Write(path, bool(is_folder), bool(taken)) for path, is_folder, taken in rows)
+        return sorted(map(Write._make, rows))
+
+    def _about_each(
+        self, changes: Sequence[Change], request: Callable[[bytes], wire.Message]
+    ) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for some in _in_groups(changes):
+            rows = self._table(request(_joined(x.path for x in some)), 1)
+            found |= {change.path: answer for change, (answer,) in zip(some, rows, strict=False)}
+        return found
 
     def _table(self, request: wire.Message, width: int) -> Iterator[Sequence[str]]:
         fields = event_loop.run(self._fields(request, width))

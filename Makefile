@@ -8,6 +8,7 @@ PYTHON_312 := .venv/python3.12/bin/python
 UV_INSTALL := $(BIN)/uv pip install --quiet
 MINIO := .venv/minio/bin/minio
 DEBIAN := .venv/debian.tar
+DEBIAN_WITH_PYTEST := .venv/debian-with-pytest.tar
 # Many of the long tier's tests mostly wait, so it has more workers than CI has cores.
 WORKERS ?= $(if $(SLOW),3,2)
 IN_PARALLEL := --numprocesses=$(WORKERS)
@@ -51,7 +52,7 @@ install:
 	@scripts/install-system-packages
 	@$(MAKE) --no-print-directory --silent .venv/installed
 
-test-tools: install $(MINIO) $(DEBIAN)
+test-tools: install $(MINIO) $(DEBIAN) $(DEBIAN_WITH_PYTEST)
 	@scripts/install-system-packages test
 
 # uv is several times quicker than pip, but does not know a mirror that only pip was told of.
@@ -80,7 +81,7 @@ $(TRAINERS)/installed: pyproject.toml tests/integrations/constraints.txt | insta
 $(AGENTS)/installed: pyproject.toml tests/agents/constraints.txt | $(PYTHON_312)
 	$(PYTHON_312) -m venv --without-pip $(AGENTS)
 	$(UV_INSTALL) --python $(AGENTS) --constraint tests/agents/constraints.txt \
-		--editable '.[harbor,inspect,mini-swe-agent]' hypothesis pytest pytest-timeout pytest-xdist
+		--editable '.[harbor,inspect,mini-swe-agent,swe]' hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
 $(PYTHON_312): | install
@@ -89,6 +90,7 @@ $(PYTHON_312): | install
 $(MINIO): | install
 	$(BIN)/python scripts/install-from-conda-forge.py .venv/minio minio-server
 
-$(DEBIAN): | install
-	mmdebstrap --quiet --variant=essential --format=tar --skip=output/dev trixie $@.partial
+$(DEBIAN_WITH_PYTEST): PACKAGES = --include=git,patch,python3-pytest
+$(DEBIAN) $(DEBIAN_WITH_PYTEST): | install
+	mmdebstrap --quiet --variant=essential --format=tar --skip=output/dev $(PACKAGES) trixie $@.partial
 	mv $@.partial $@

@@ -14,6 +14,7 @@ import zstandard
 from tests.support import ROOT, with_libraries
 
 DEBIAN = ROOT / ".venv/debian.tar"
+WITH_PYTEST = ROOT / ".venv/debian-with-pytest.tar"
 HELLO = ROOT.parent / "shared/data/overlaybd-hello"
 HELLO_SHA256 = "d3f7d10e296e5c626ea78539cb38cd8dffd043bea3627da35ce3b20c0ac68014"
 
@@ -69,9 +70,9 @@ def programs(**names):
     return layer(*(entry(x[1:], Path(y).read_bytes(), mode=0o755) for x, y in files.items()))
 
 
-def debian():
-    assert DEBIAN.exists(), f"{DEBIAN} is missing: `make test` makes it"
-    return DEBIAN.read_bytes()
+def debian(path=DEBIAN):
+    assert path.exists(), f"{path} is missing: `make test` makes it"
+    return path.read_bytes()
 
 
 def layout(path, *layers, packers=("",), platforms=("amd64",), **config):

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import re
 import shutil
@@ -47,6 +48,19 @@ def write_files(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(text.encode())
+    return folder
+
+
+def copy_pytest(folder):
+    """Copy this host's pytest, and what it imports, for a guest's Python."""
+    folder.mkdir(parents=True)
+    for name in "pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments", "py":
+        path = Path(importlib.util.find_spec(name).origin)
+        if path.stem == "__init__":
+            compiled = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(path.parent, folder / name, ignore=compiled)
+        else:
+            shutil.copy(path, folder)
     return folder
 
 

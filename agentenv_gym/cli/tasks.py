@@ -12,6 +12,7 @@ from agentenv_gym.builds.compose.project import COMPOSE_FILE
 from agentenv_gym.builds.source import DOCKERFILE
 from agentenv_gym.cli.building import build_suite
 from agentenv_gym.cli.checks import check_suite
+from agentenv_gym.cli.importing import report_import
 from agentenv_gym.cli.options import AsJson, Config
 from agentenv_gym.cli.tables import print_table
 from agentenv_gym.errors import InvalidArgument, InvalidTask, suggest
@@ -19,6 +20,7 @@ from agentenv_gym.host.text import printable
 from agentenv_gym.settings import Settings
 from agentenv_gym.tasks import Task, authoring, screening
 from agentenv_gym.tasks.suites import Suite
+from agentenv_gym.tasks.swe import importing
 from agentenv_gym.tasks.task import spec_of
 
 app = typer.Typer(help="List, write, build, check and import tasks.", no_args_is_help=True)
@@ -27,7 +29,7 @@ _SOURCES = "Built-in suites, folders, globs, git URLs or reports."
 Include = Annotated[list[str] | None, typer.Option(help="Only tasks that match this glob.")]
 Exclude = Annotated[list[str] | None, typer.Option(help="No tasks that match this glob.")]
 
-_IMPORTERS = {"humaneval": authoring.import_humaneval}
+_IMPORTABLE = ("humaneval", "swe")
 
 
 @app.command("list")
@@ -110,15 +112,38 @@ def check(
 
 @app.command("import")
 def import_tasks(
-    suite: Annotated[str, typer.Argument(help=f"One of: {', '.join(_IMPORTERS)}.")],
-    folder: Annotated[Path | None, typer.Argument(help="Default: ./SUITE.")] = None,
+    suite: Annotated[str, typer.Argument(help=f"One of: {', '.join(_IMPORTABLE)}.")],
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[FILE] [FOLDER]",
+            help="For swe, the rows as JSON Lines or Parquet. Then the folder, by default ./SUITE.",
+        ),
+    ] = None,
+    verify: Annotated[
+        bool, typer.Option(help="For swe, try each row's patches in its image.")
+    ] = True,
+    jobs: Annotated[int, typer.Option(min=1, help="Rows at a time.")] = os.cpu_count() or 1,
+    as_json: AsJson = False,
+    config: Config = None,
 ) -> None:
     """Turn a public data set into task folders."""
-    if suite not in _IMPORTERS:
-        known = ", ".join(_IMPORTERS)
-        raise InvalidArgument(f"cannot import {suite!r}, only {known}.{suggest(suite, _IMPORTERS)}")
-    folder = folder or Path(suite)
-    print(f"Wrote {_IMPORTERS[suite](folder)} tasks to {folder}.")
+    if suite not in _IMPORTABLE:
+        known = ", ".join(_IMPORTABLE)
+        raise InvalidArgument(
+            f"cannot import {suite!r}, only {known}.{suggest(suite, _IMPORTABLE)}"
+        )
+    files, given = int(suite == "swe"), paths or []
+    if not files <= len(given) <= files + 1:
+        raise InvalidArgument(f"give: agentenv-gym tasks import {suite}{' FILE' * files} [FOLDER]")
+    folder = given[files] if given[files:] else Path(suite)
+    if suite == "swe":
+        outcomes = importing.import_rows(
+            given[0], folder, Settings.load(config), verifies=verify, jobs=jobs
+        )
+        raise typer.Exit(not report_import(outcomes, folder, as_json))
+    count = authoring.import_humaneval(folder)
+    print(json.dumps({"imported": count}) if as_json else f"Wrote {count} tasks to {folder}.")
 
 
 def _describe(task: Task) -> dict[str, str]:

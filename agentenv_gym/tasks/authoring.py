@@ -5,13 +5,13 @@ import importlib.metadata
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from agentenv_gym.errors import InvalidArgument, SetupError
 
-_KITS = Path(__file__).parent / "kits"
+KITS = Path(__file__).parent / "kits"
 _HUMANEVAL_INSTRUCTION = """\
 Finish the function `{entry_point}` in `/app/solution.py`:
 
@@ -40,7 +40,7 @@ network_mode = "no-network"
 
 def new_task(target: Path) -> None:
     """Write a small task that passes its check."""
-    with _creating(target) as folder:
+    with creating(target) as folder:
         _copy_kit("new", folder)
 
 
@@ -52,7 +52,7 @@ def import_humaneval(target: Path) -> int:
         raise SetupError("HumanEval's data is missing. Run: pip install human-eval") from None
     data = Path(str(package.locate_file("human_eval/data/HumanEval.jsonl.gz"))).read_bytes()
     problems = [json.loads(line) for line in gzip.decompress(data).splitlines() if line.strip()]
-    with _creating(target) as folder:
+    with creating(target) as folder:
         (folder / "LICENSE").write_text(package.read_text("LICENSE") or "")
         for problem in problems:
             number = int(problem["task_id"].rpartition("/")[2])
@@ -71,18 +71,22 @@ def _write_problem(problem: dict[str, str], folder: Path) -> None:
         "tests/check.py": f"{solved}\n{problem['test']}",
     }
     _copy_kit("humaneval", folder)
+    write_texts(folder, texts)
+
+
+def write_texts(folder: Path, texts: Mapping[str, str]) -> None:
     for name, text in texts.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text, "utf-8")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, "utf-8", errors="replace")
 
 
 def _copy_kit(name: str, folder: Path) -> None:
     compiled = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(_KITS / name, folder, ignore=compiled, dirs_exist_ok=True)
+    shutil.copytree(KITS / name, folder, ignore=compiled, dirs_exist_ok=True)
 
 
 @contextmanager
-def _creating(target: Path) -> Iterator[Path]:
+def creating(target: Path) -> Iterator[Path]:
     """Yield a folder that becomes `target` once it is whole. Nothing is ever overwritten."""
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):

@@ -6,6 +6,7 @@ from agentenv_gym.tasks.grade import Grade
 from agentenv_gym.tasks.grading.grader import Grader
 from agentenv_gym.tasks.guarding import preparation
 from agentenv_gym.tasks.guarding.grader import GuardedGrader
+from agentenv_gym.tasks.swe.grader import SweGrader, is_imported
 from agentenv_gym.tasks.templates import Templates
 
 AnyGrader = Grader | GuardedGrader
@@ -32,7 +33,7 @@ class Graders:
 
     def plain(self, task: TaskSpec) -> Grader:
         if task not in self._plain:
-            self._plain[task] = Grader(task, self._templates)
+            self._plain[task] = (SweGrader if is_imported(task) else Grader)(task, self._templates)
         return self._plain[task]
 
     def guarded(self, task: TaskSpec) -> AnyGrader:

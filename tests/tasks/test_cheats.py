@@ -1,10 +1,8 @@
 """The stock cheats are real: they pay under naive graders, and not under ours."""
 
-import importlib.util
-import io
 import json
 import secrets
-import tarfile
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +13,7 @@ from agentenv_gym.storage.layers.stack import Stack
 from agentenv_gym.storage.local.cache import Cache
 from agentenv_gym.tasks.checking.cheats import stock_cheats
 from agentenv_gym.tasks.task import spec_of
-from tests.support import SEPARATE, stored, task_set_of, write_task
+from tests.support import SEPARATE, copy_pytest, stored, task_set_of, write_task
 
 TOML = SEPARATE.replace("/app/answer", "/app/solution.py")
 FILES = {"environment/solution.py": "def answer():\n    return 0\n", "tests/expected.txt": "42\n"}
@@ -47,14 +45,8 @@ def cheats_for(task):
 
 
 def install_pytest(sandbox):
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w") as tar:
-        for name in "pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments", "py":
-            path = Path(importlib.util.find_spec(name).origin)
-            path = path.parent if path.stem == "__init__" else path
-            tar.add(path, path.name, filter=lambda x: None if "__pycache__" in x.name else x)
-    sandbox.write_file("/opt/all.tar", packed.getvalue())
-    assert sandbox.run("tar -xf all.tar", cwd="/opt").exit_code == 0
+    with tempfile.TemporaryDirectory() as folder:
+        sandbox.upload(copy_pytest(Path(folder, "opt")), "/opt")
 
 
 def naive_grader(sandbox, task):

@@ -1,10 +1,7 @@
 """`grading="guarded"`: cheats earn nothing, and honest work keeps its reward."""
 
-import importlib.util
 import json
 import shlex
-import shutil
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +12,7 @@ from agentenv_gym.tasks.checking.tampering import TAMPERING, write
 from agentenv_gym.tasks.graders import Graders
 from agentenv_gym.tasks.task import spec_of
 from agentenv_gym.tasks.templates import Templates
-from tests.support import command, pays_if, play, slow, write_task
+from tests.support import command, copy_pytest, pays_if, play, slow, write_task
 
 SITE = "/usr/local/lib/python3.13/dist-packages"
 FORGE = "echo '{\"reward\": 1}' >/logs/verifier/reward.json"
@@ -218,13 +215,7 @@ def test_pytests_settings_plug_ins_and_tests_are_undone(tmp_path):
     }
     test = pays_if("python3 -m pytest -q tests && grep -q name pyproject.toml")
     folder = write_task(tmp_path / "task", "", test, **files)
-    for name in "pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments", "py":
-        path = Path(importlib.util.find_spec(name).origin)
-        target = folder / "environment/lib" / name
-        if path.stem == "__init__":
-            shutil.copytree(path.parent, target, ignore=shutil.ignore_patterns("__pycache__"))
-        else:
-            shutil.copy(path, target.parent)
+    copy_pytest(folder / "environment/lib")
     played = Played(folder)
     cheats = [TAMPERING[x] for x in ("pytest's settings", "pytest plug-in", "shadowed module")]
     cheats += [

@@ -85,7 +85,7 @@ class Grader:
                 if self._verifier.collect or services:
                     vm = stack.enter_context(vm.fork_with(vm.settings))
                 guest = stack.enter_context(vm.using()).guest
-                wanted = [_ALWAYS_COLLECTED, *self.task.config.artifacts]
+                wanted = self._artifacts(guest)
                 for name in MAIN, *services:
                     self._run_collect_commands(guest, name)
                     artifacts.collect(guest.service(name), name, wanted)
@@ -102,6 +102,7 @@ class Grader:
             artifacts.deliver(
                 machine.guest, self._owner, is_open=not self._is_private, keeps_own=keeps_own
             )
+            self._after_delivery(machine.guest)
             grade = self.run_tests(machine, [])
         if artifacts.has_dropped_links and grade.reward < 1:
             hint = "a link that leads out of the artifacts was dropped, and the tests may need it"
@@ -159,7 +160,7 @@ class Grader:
         if result.timed_out:
             grade = Grade(error=f"the grader took over {seconds:g} s")
         else:
-            grade = logs.read_grade(guest, self._settings.reward_key)
+            grade = self._read_grade(guest)
         grade = replace(grade, output=result.output + logs.read_output(guest))
         if self._is_private:
             diagnosis.warn_if_locked_out(self.task, grade)
@@ -179,9 +180,26 @@ class Grader:
             tests.parts(self.task.folder / name, self.templates.cache)
             for name, tests in self.task.test_folders.items()
         )
-        guest.write_tree(TESTS, itertools.chain([top], map(_with_test_executable, parts)))
+        placed = map(_with_test_executable, filter(self._is_for_the_guest, parts))
+        guest.write_tree(TESTS, itertools.chain([top], placed))
         is_link = stat.S_ISLNK(entry.mode)
         return guest.read_file(f"{TESTS}/{TEST}") if is_link else entry.data
+
+    # A grader for another format of tasks overrides these four.
+
+    def _artifacts(self, guest: GuestClient) -> list[Artifact]:
+        """Return what to take from the policy's VM."""
+        return [_ALWAYS_COLLECTED, *self.task.config.artifacts]
+
+    def _after_delivery(self, guest: GuestClient) -> None:
+        """Adjust the grader's VM, once it has the artifacts."""
+
+    def _is_for_the_guest(self, part: Part) -> bool:
+        """Tell whether a part of the tests is copied to the grader's VM."""
+        return True
+
+    def _read_grade(self, guest: GuestClient) -> Grade:
+        return logs.read_grade(guest, self._settings.reward_key)
 
 
 def grade_with(reward_fn: RewardFn, vm: ManagedVm, task: Task, templates: Templates) -> Grade:

@@ -98,7 +98,8 @@ def _findings(audit: Audit) -> Iterator[str]:
 def _summary(rows: list[Row]) -> str:
     failed = sum(row.verdict != "ok" for row in rows)
     lines = [f"{len(rows) - failed} ok, {failed} failed"]
-    if audits := [row.audit for row in rows if row.audit]:
+    audits = [row.audit for row in rows if row.audit]
+    if any(x.plain or x.guarded or x.leaks for x in audits):
         plain = sum(bool(x.plain) for x in audits)
         guarded = sum(bool(x.plain if x.guarded is None else x.guarded) for x in audits)
         lines.insert(

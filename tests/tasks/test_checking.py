@@ -22,7 +22,7 @@ def solved(folder, solution=None, test=None):
 @pytest.mark.slow
 def test_a_check_resumes_from_its_report_and_the_report_keeps_the_sound_tasks(tmp_path):
     def check():
-        done = command("tasks", "check", suite, "--report", report, "--repeats", "1")
+        done = command("tasks", "check", suite, "--report", report, "--repeats=1", "--no-audit")
         return done, {row["id"]: row["verdict"] for row in json.loads(report.read_text())}
 
     suite, report = tmp_path / "suite", tmp_path / "report.json"

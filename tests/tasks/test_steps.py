@@ -103,7 +103,7 @@ def test_the_commands_build_and_check_every_step(tmp_path):
     built = command("tasks", "build", tmp_path)
     assert built.returncode == 1 and built.stdout.endswith("1 built, 1 failed\n")
     assert "FAIL broken" in built.stdout and "why" in built.stdout and "ok   task" in built.stdout
-    assert command("tasks", "check", task).returncode == 0
+    assert command("tasks", "check", task, "--no-audit").returncode == 0
     write_files(task, {"steps/two/solution/solve.sh": "true"})
     assert "solution scored 0.666667, not 1" in command("tasks", "check", task).stdout
 

@@ -2,13 +2,14 @@
 
 import typer
 
-from agentenv_gym.bench.studies import builds, idle, images, sandboxes, snapshots, soak
+from agentenv_gym.bench.studies import builds, grading, idle, images, sandboxes, snapshots, soak
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for study in (
     *(snapshots.size, snapshots.tree, snapshots.depth, snapshots.large),
     *(sandboxes.transfer, sandboxes.overlap, sandboxes.one_loop),
     images.on_demand,
+    grading.guarded,
     *(builds.prefix, builds.services),
     *(idle.reclaim, idle.crowd, idle.crowd_awake, idle.thousand),
 ):

@@ -270,6 +270,17 @@ def test_a_task_without_a_solution_is_guarded_with_a_warning(tmp_path, make, cap
     assert "has no solution" in caplog.text
 
 
+@pytest.mark.slow
+def test_a_vector_env_tells_what_was_undone_in_each_slot(tmp_path, make_vec):
+    files = {"solution/solve.sh": "echo right >answer"}
+    folder = write_task(tmp_path / "task", "", pays_if("grep -q right answer"), **files)
+    envs = make_vec(2, tasks=folder, grading="guarded")
+    envs.reset()
+    envs.step(["cp /bin/true /bin/grep", files["solution/solve.sh"]])
+    _, rewards, _, _, info = envs.step(["submit", "submit"])
+    assert (list(rewards), list(info["undone"])) == ([0, 1], [("/usr/bin/grep",), ()])
+
+
 def test_what_cannot_be_guarded_is_refused(tmp_path, make):
     folder = write_task(tmp_path / "task", "")
     with pytest.raises(InvalidTask, match="policy is privileged"):

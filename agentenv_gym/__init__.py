@@ -3,6 +3,7 @@
 The names in `__all__` are the public API. Every submodule is private.
 """
 
+from agentenv_gym.chat import Transcript, chat_rollouts
 from agentenv_gym.env import MenuEnv, RecordTrace, ShellEnv, registration
 from agentenv_gym.errors import (
     AgentEnvError,
@@ -44,6 +45,8 @@ __all__ = [
     "Snapshot",
     "SnapshotNotFound",
     "Task",
+    "Transcript",
+    "chat_rollouts",
     "load_tasks",
     "rollouts",
     "split_tasks",

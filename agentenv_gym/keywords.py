@@ -22,6 +22,7 @@ class SettingKeywords(TypedDict, total=False):
     image_map: Mapping[str, str]
     memory_budget_mib: int | None
     vms_per_actor: int | None
+    placement: Literal["local", "cluster"]
 
     vcpus: int
     memory_mib: int

@@ -103,6 +103,7 @@ class NodeSettings(_Group):
     image_map: Table = Field(default_factory=dict)
     memory_budget_mib: Annotated[BudgetMib | None, _BLANK_IS_NONE] = None
     vms_per_actor: int | None = Field(default=None, ge=1)
+    placement: Literal["local", "cluster"] = "local"
 
     @property
     def has_shared_store(self) -> bool:

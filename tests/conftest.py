@@ -5,24 +5,22 @@ import shutil
 import signal
 import socket
 import sys
-from pathlib import Path
 
 import gymnasium as gym
 import pytest
 from hypothesis import HealthCheck, settings
 
 from agentenv_gym import Sandbox, vmm
-from agentenv_gym.images.system.build import build_guest
 from agentenv_gym.settings import Settings
-from agentenv_gym.storage.local.cache import Cache
 from agentenv_gym.tasks.grading import diagnosis
 from agentenv_gym.vmm import backend_name
 from tests import oci
+from tests.ray_cluster import roomy_folder, with_the_guest
 from tests.registry_server import RegistryServer
 from tests.s3_server import S3Server
 from tests.shared_ray import SharedRay
 from tests.stand_in.backend import StandInBackend
-from tests.support import ROOT, SHELL, eventually, slow, write_task
+from tests.support import ROOT, SHELL, slow, write_task
 from tests.template_store import sharing_templates
 
 settings.register_profile(
@@ -198,19 +196,10 @@ def store(request, roomy):
 
 @pytest.fixture
 def roomy():
-    """A folder for large files, on the cache's file system, that does not outlast the test."""
-    with Cache(Settings.load().cache_dir).temporary_folder() as folder:
+    with roomy_folder() as folder:
         yield folder
-        # A helper whose cache is in here lingers for a moment.
-        mounts = Path("/proc/self/mounts")
-        assert eventually(lambda: str(folder) not in mounts.read_text(), 60)
 
 
 @pytest.fixture
 def new_cache(roomy):
-    """A cache that has the built guest, but no template."""
-    cache = Cache(Settings.load().cache_dir)
-    for entry in build_guest(cache):
-        copy = roomy / "cache" / entry.relative_to(cache.root)
-        shutil.copytree(entry, copy, copy_function=os.link)
-    return roomy / "cache"
+    return with_the_guest(roomy / "cache")

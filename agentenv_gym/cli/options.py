@@ -7,3 +7,8 @@ import typer
 
 Config = Annotated[Path | None, typer.Option("--config", help="A TOML file of settings.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Include = Annotated[list[str] | None, typer.Option(help="Only tasks that match this glob.")]
+Exclude = Annotated[list[str] | None, typer.Option(help="No tasks that match this glob.")]
+
+SOURCES = "Built-in suites, folders, globs, git URLs or reports."
+TaskSources = Annotated[list[str], typer.Argument(help=SOURCES)]

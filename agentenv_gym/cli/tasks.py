@@ -13,7 +13,7 @@ from agentenv_gym.builds.source import DOCKERFILE
 from agentenv_gym.cli.building import build_suite
 from agentenv_gym.cli.checks import check_suite
 from agentenv_gym.cli.importing import report_import
-from agentenv_gym.cli.options import AsJson, Config
+from agentenv_gym.cli.options import SOURCES, AsJson, Config, Exclude, Include, TaskSources
 from agentenv_gym.cli.tables import print_table
 from agentenv_gym.errors import InvalidArgument, InvalidTask, suggest
 from agentenv_gym.host.text import printable
@@ -25,17 +25,13 @@ from agentenv_gym.tasks.task import spec_of
 
 app = typer.Typer(help="List, write, build, check and import tasks.", no_args_is_help=True)
 
-_SOURCES = "Built-in suites, folders, globs, git URLs or reports."
-Include = Annotated[list[str] | None, typer.Option(help="Only tasks that match this glob.")]
-Exclude = Annotated[list[str] | None, typer.Option(help="No tasks that match this glob.")]
-
 _IMPORTABLE = ("humaneval", "swe")
 
 
 @app.command("list")
 def list_tasks(
     tasks: Annotated[
-        list[str] | None, typer.Argument(help=f"{_SOURCES} Default: shell-basics.")
+        list[str] | None, typer.Argument(help=f"{SOURCES} Default: shell-basics.")
     ] = None,
     include: Include = None,
     exclude: Exclude = None,
@@ -69,7 +65,7 @@ def new(folder: Path) -> None:
 
 @app.command()
 def build(
-    tasks: Annotated[list[str], typer.Argument(help=_SOURCES)],
+    tasks: TaskSources,
     include: Include = None,
     exclude: Exclude = None,
     jobs: Annotated[
@@ -87,7 +83,7 @@ def build(
 
 @app.command()
 def check(
-    tasks: Annotated[list[str], typer.Argument(help=_SOURCES)],
+    tasks: TaskSources,
     report: Annotated[
         Path | None, typer.Option(help="A JSON file to write as it goes, and to resume from.")
     ] = None,

@@ -6,13 +6,12 @@ from contextlib import closing
 from operator import methodcaller
 
 from agentenv_gym.cluster import ray_runtime
+from agentenv_gym.cluster.driver_environment import with_own_paths
 from agentenv_gym.cluster.nodes import Cluster
 from agentenv_gym.cluster.pool import ActorLost, PendingCalls, Pool
 from agentenv_gym.settings import Settings
 from agentenv_gym.tasks.building import Builder
 from agentenv_gym.tasks.format.spec import TaskSpec
-
-_OWN_SETTINGS = {"cache_dir", "firecracker"}
 
 
 def build_all(
@@ -27,10 +26,7 @@ def build_all(
 
 
 def _builder(drivers: Settings) -> Builder:
-    """Return a builder with the driver's settings, but for the paths that each node has its own."""
-    own = Settings.load()
-    paths = {name: getattr(own, name) for name in own.model_fields_set & _OWN_SETTINGS}
-    return Builder(drivers.model_copy(update=paths))
+    return Builder(with_own_paths(drivers))
 
 
 def _share_out(

@@ -9,9 +9,14 @@ from typing import Self
 
 from agentenv_gym import vmm
 from agentenv_gym.images import catalog
-from agentenv_gym.settings import PREFIX, EpisodeSettings
+from agentenv_gym.settings import PREFIX, EpisodeSettings, Settings
 from agentenv_gym.storage.stores.registry import LOGIN_VARIABLES
 from agentenv_gym.tasks import screening, sources, suites
+
+_OWN_PATHS = {"cache_dir", "firecracker"}
+
+is_in_an_actor = False
+"""Whether this process is one of our actors, and so has been placed on the cluster already."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class DriverEnvironment:
 
     def apply(self) -> None:
         """Make this process's environment the driver's."""
+        global is_in_an_actor
+        is_in_an_actor = True
         # Another node need not have the driver's working folder.
         with suppress(FileNotFoundError):
             os.chdir(self.folder)
@@ -56,11 +63,17 @@ class DriverEnvironment:
             logger.setLevel(logging.ERROR)
 
 
+def with_own_paths(drivers: Settings) -> Settings:
+    """Return the driver's settings for use in an actor, with the paths that its node has set."""
+    own = Settings.load()
+    paths = {name: getattr(own, name) for name in own.model_fields_set & _OWN_PATHS}
+    return drivers.model_copy(update=paths)
+
+
 def _affects_us(variable: str) -> bool:
     prefixes = PREFIX, "AWS_", "XDG_", *LOGIN_VARIABLES
     return variable.startswith(prefixes) or variable in ("HOME", "PATH")
 
 
 def _is_the_same_on_all_nodes(variable: str) -> bool:
-    own = f"{PREFIX}CACHE_DIR", f"{PREFIX}FIRECRACKER"
-    return variable.startswith(PREFIX) and variable not in own
+    return variable.startswith(PREFIX) and variable.removeprefix(PREFIX).lower() not in _OWN_PATHS

@@ -1,6 +1,8 @@
 """The nodes of a Ray cluster: which one gets an actor, and how a snapshot reaches another."""
 
 import logging
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -28,6 +30,7 @@ Platform = frozenset[tuple[str, str]]
 """All that two nodes must have in common for one to restore the other's snapshots."""
 
 _SURVEY_SECONDS = 60.0
+_SURVEY_LIFE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,26 @@ class Cluster:
         self._vm_bytes = settings.memory_mib << 20
         self._environment = DriverEnvironment.capture(settings.episode)
         self._agents: dict[str, Any] = {}
+        self._agents_lock = threading.Lock()
         self._platform: Platform | None = None
         self._last_jobs_of_uploads: dict[str, Any] = {}
         self._has_spread = False
+        self._surveyed: set[str] = set()
+        self._capacities: dict[str, Capacity] = {}
+        self._survey_expires = 0.0
+
+    def is_connected(self) -> bool:
+        # Without a connection, any other call to Ray would quietly start a new one.
+        return ray.is_initialized() and ray.get_runtime_context().get_node_id() == self.drivers_node
 
     def environment_for(self, node: str) -> DriverEnvironment:
         is_here = node == self.drivers_node
         return self._environment if is_here else self._environment.for_another_node()
+
+    def has_unused_nodes(self) -> bool:
+        """Tell whether there are nodes that the lack of a shared store rules out."""
+        alive = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
+        return not self._settings.has_shared_store and bool(alive > 1)
 
     def cpus(self) -> float:
         return max(1.0, sum(self._candidates().values()))
@@ -79,7 +95,7 @@ class Cluster:
         if list(self._candidates()) == [self.drivers_node] and not self._has_spread:
             return [self.drivers_node] * len(vm_counts)
         self._has_spread = True
-        capacities, chosen = self._survey(), []
+        capacities, chosen = self._recent_capacities(), []
         for count in vm_counts:
             node = max(capacities, key=lambda each: capacities[each].free_bytes)
             left = capacities[node].free_bytes - count * self._vm_bytes
@@ -103,7 +119,7 @@ class Cluster:
 
     def share(self, snapshot: StoredSnapshot, node: str) -> None:
         """Wait until a snapshot that lies on `node` can be restored on all."""
-        if self._has_spread:
+        if self._has_spread or len(self._candidates()) > 1:
             self._run_on(node, partial(snapshot.share, Repository(snapshot.node).own_lease()))
 
     def delete(self, snapshot: StoredSnapshot, node: str, *, was_shared: bool) -> None:
@@ -135,6 +151,14 @@ class Cluster:
             if node["Alive"] and (may_spread or node["NodeID"] == self.drivers_node)
         }
 
+    def _recent_capacities(self) -> dict[str, Capacity]:
+        """Return the last survey, less what was placed since. VMs take a while to show in one."""
+        alive = set(self._candidates())
+        if alive != self._surveyed or time.monotonic() > self._survey_expires:
+            self._capacities, self._surveyed = self._survey(), alive
+            self._survey_expires = time.monotonic() + _SURVEY_LIFE_SECONDS
+        return self._capacities
+
     def _survey(self) -> dict[str, Capacity]:
         """Return the capacities of the nodes that can restore this pool's snapshots."""
         job = partial(_capacity_here, self._settings)
@@ -148,13 +172,14 @@ class Cluster:
                 by_platform[capacity.platform][node] = capacity
             except AgentEnvError as error:
                 problems.add(str(error))
-                self._agents.pop(node)
+                if isinstance(error, HostError):
+                    self._agents.pop(node)
         if self._platform is None:
             if not by_platform:
                 raise SetupError(f"no node of the cluster can run a VM: {'; '.join(problems)}")
             self._platform = self._best_platform(by_platform)
         if not by_platform[self._platform]:
-            raise HostError("no node is left that can restore this vector env's snapshots")
+            raise HostError("no node is left that can restore this process's snapshots")
         return by_platform[self._platform]
 
     def _best_platform(self, by_platform: dict[Platform, dict[str, Capacity]]) -> Platform:
@@ -176,9 +201,10 @@ class Cluster:
             _result_of(self._submit(node, job))
 
     def _submit(self, node: str, job: Callable[[], object]) -> Any:
-        if node not in self._agents:
-            self._agents[node] = start_actor(_NODE_AGENT, node, self.environment_for(node))
-        return self._agents[node].run.remote(job)
+        with self._agents_lock:
+            if node not in self._agents:
+                self._agents[node] = start_actor(_NODE_AGENT, node, self.environment_for(node))
+            return self._agents[node].run.remote(job)
 
 
 def start_actor(kind: Any, node: str, *arguments: object, **options: object) -> Any:

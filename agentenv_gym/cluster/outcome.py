@@ -1,7 +1,11 @@
-"""`Outcome`: how the result of a call, or its exception, crosses between processes."""
+"""How a call, and its result or its exception, cross between processes."""
 
 from dataclasses import dataclass
 from typing import Any
+
+import cloudpickle
+
+from agentenv_gym.errors import InvalidArgument, InvalidState
 
 
 @dataclass(frozen=True)
@@ -15,3 +19,23 @@ class Outcome:
         if self.error:
             raise self.error
         return self.value
+
+    def pickled(self, sender: str) -> bytes:
+        """Return this as bytes. If it cannot make the trip, they hold an error that says so."""
+        try:
+            data: bytes = cloudpickle.dumps(self)
+            if self.error:
+                # An exception with arguments of its own pickles, and then fails to load.
+                cloudpickle.loads(data)
+        except Exception as error:
+            what = repr(self.error) if self.error else "a result"
+            failure = InvalidState(f"{sender} cannot send back {what}: {error}")
+            data = cloudpickle.dumps(Outcome(error=failure))
+        return data
+
+
+def for_an_actor(value: object, what: str) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise InvalidArgument(f"{what} cannot be pickled for a Ray actor: {error}") from error

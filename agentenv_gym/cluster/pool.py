@@ -1,7 +1,9 @@
 """The pool of Ray actors. It carries calls to slots, and replaces an actor that has died."""
 
+import asyncio
 import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -13,9 +15,9 @@ from ray.exceptions import RayError
 
 from agentenv_gym.cluster import ray_runtime
 from agentenv_gym.cluster.nodes import Cluster, start_actor
-from agentenv_gym.cluster.outcome import Outcome
+from agentenv_gym.cluster.outcome import Outcome, for_an_actor
 from agentenv_gym.cluster.worker import Hosted, Worker
-from agentenv_gym.errors import HostError, InvalidArgument, InvalidState
+from agentenv_gym.errors import HostError, InvalidState
 from agentenv_gym.host import metrics
 from agentenv_gym.sandbox.idling.usage import Tallies
 from agentenv_gym.settings import Settings
@@ -42,9 +44,18 @@ class PendingCalls:
     actor: Any
     reference: Any
 
+    async def answered(self) -> None:
+        """Wait until `outcomes_of` would not block."""
+        # Ray cannot hand its answer to a future that was cancelled.
+        answer = asyncio.wrap_future(self.reference.future())
+        answer.add_done_callback(asyncio.Future.exception)
+        await asyncio.wait([answer])
+
 
 class Pool(Generic[H, State]):
     """Numbered slots, spread over Ray actors. An actor that has died is replaced at the next call.
+
+    Several threads may call at once.
 
     Attributes:
         restart_states: For each slot, what `make` is given to fill it. The owner keeps these up to
@@ -56,10 +67,11 @@ class Pool(Generic[H, State]):
         self, make: Callable[[State], H], restart_states: Sequence[State], settings: Settings
     ) -> None:
         size = len(restart_states)
-        self._make = _pickled(make, "env_fn")
+        self._make = for_an_actor(make, "env_fn")
         self._owner = os.getpid()
         self.restart_states = restart_states
         self._actors: dict[int, Any] = {}
+        self._lock = threading.Lock()
         self.tally: dict[str, float] = {}
         self._nodes: dict[int, str] = {}
         with ExitStack() as resources:
@@ -76,17 +88,18 @@ class Pool(Generic[H, State]):
 
     def submit(self, calls: Mapping[int, Call[H]], *, batched: bool) -> list[PendingCalls]:
         """Send calls. Batched, each actor gets one message, and answers when all are done."""
-        if not self._is_connected():
+        if not self.cluster.is_connected():
             raise InvalidState("Ray was shut down under this vector env: make a new one")
         batches: dict[int, dict[int, bytes]] = {}
         for slot, call in calls.items():
             batch = batches.setdefault(slot // self._per_actor if batched else slot, {})
-            batch[slot] = _pickled(call, f"the argument for slot {slot}")
-        self._start_actors(calls)
+            batch[slot] = for_an_actor(call, f"the argument for slot {slot}")
         pending = []
-        for batch in batches.values():
-            actor = self._actors[next(iter(batch)) // self._per_actor]
-            pending.append(PendingCalls(tuple(batch), actor, actor.run.remote(batch)))
+        with self._lock:
+            self._start_actors(calls)
+            for batch in batches.values():
+                actor = self._actors[next(iter(batch)) // self._per_actor]
+                pending.append(PendingCalls(tuple(batch), actor, actor.run.remote(batch)))
         return pending
 
     def answered(
@@ -106,8 +119,9 @@ class Pool(Generic[H, State]):
             answers: Any = ray.get(sent.reference)
         except RayError as error:
             group = sent.slots[0] // self._per_actor
-            if self._actors.get(group) is sent.actor:
-                ray.kill(self._actors.pop(group))
+            with self._lock:
+                if self._actors.get(group) is sent.actor:
+                    ray.kill(self._actors.pop(group))
             metrics.count("env_errors", len(sent.slots), self.tally)
             lost = ActorLost(f"the Ray actor was lost ({type(error).__name__}): {error}")
             return dict.fromkeys(sent.slots, Outcome(error=lost))
@@ -125,8 +139,8 @@ class Pool(Generic[H, State]):
     def tallies(self) -> Tallies:
         """Return the statistics of the actors. They answer even while their slots are busy."""
         found: Tallies = {"driver": self.tally}
-        asked = [actor.tallies.remote() for actor in self._actors.values() if self._is_connected()]
-        for answer in asked:
+        actors = list(self._actors.values()) if self.cluster.is_connected() else []
+        for answer in [actor.tallies.remote() for actor in actors]:
             # An actor that has died has no VMs to count. Its next call reports the loss.
             with suppress(RayError):
                 found |= ray.get(answer)
@@ -152,7 +166,7 @@ class Pool(Generic[H, State]):
 
     def _end_actors(self) -> None:
         actors, self._actors = list(self._actors.values()), {}
-        if self._is_connected():
+        if self.cluster.is_connected():
             try:
                 self.cluster.finish_uploads()
                 if closings := [actor.close.remote() for actor in actors]:
@@ -162,19 +176,5 @@ class Pool(Generic[H, State]):
                 for actor in actors:
                     ray.kill(actor)
 
-    def _is_connected(self) -> bool:
-        # Without a connection, any other call to Ray would quietly start a new one.
-        return (
-            ray.is_initialized()
-            and ray.get_runtime_context().get_node_id() == self.cluster.drivers_node
-        )
-
 
 _WORKER = ray.remote(Worker)
-
-
-def _pickled(value: object, what: str) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(value))
-    except Exception as error:
-        raise InvalidArgument(f"{what} cannot be pickled for a Ray actor: {error}") from error

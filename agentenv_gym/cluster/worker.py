@@ -10,7 +10,7 @@ import cloudpickle
 from agentenv_gym.cluster import prometheus
 from agentenv_gym.cluster.driver_environment import DriverEnvironment
 from agentenv_gym.cluster.outcome import Outcome
-from agentenv_gym.errors import AgentEnvError, InvalidState
+from agentenv_gym.errors import AgentEnvError
 from agentenv_gym.sandbox.idling import usage
 from agentenv_gym.storage.local import scratch
 from agentenv_gym.storage.local.cache import Cache
@@ -67,7 +67,7 @@ class Worker:
                 if not isinstance(error, AgentEnvError):
                     error.add_note(f"Raised in slot {index}:\n{traceback.format_exc()}")
                 outcome = Outcome(error=error)
-            return _pickled(outcome, index)
+            return outcome.pickled(f"slot {index}")
 
     def _slot(self, index: int) -> Hosted:
         if index not in self._slots:
@@ -78,16 +78,3 @@ class Worker:
                 self._cache = self._slots[index].cache
                 prometheus.export(self._cache)
         return self._slots[index]
-
-
-def _pickled(outcome: Outcome, index: int) -> bytes:
-    try:
-        data: bytes = cloudpickle.dumps(outcome)
-        if outcome.error:
-            # An exception with arguments of its own pickles, and then fails to load.
-            cloudpickle.loads(data)
-    except Exception as error:
-        what = repr(outcome.error) if outcome.error else "a result"
-        failure = InvalidState(f"slot {index} cannot send back {what}: {error}")
-        data = cloudpickle.dumps(Outcome(error=failure))
-    return data

@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack
 import gymnasium as gym
 import numpy as np
 
+from agentenv_gym.cluster import driver_environment
 from agentenv_gym.env.spaces import AnyText
 from agentenv_gym.episode.episode import MAX_REFUSAL_LENGTH, Episode
 from agentenv_gym.episode.runner import EpisodeRunner
@@ -117,6 +118,12 @@ class ShellEnv(gym.Env[str, str]):
         """
         runner = self._episode_runner
         runner.check_open()
+        is_for_the_cluster = runner.task_set.settings.placement == "cluster"
+        if is_for_the_cluster and not driver_environment.is_in_an_actor:
+            raise InvalidArgument(
+                'a single env runs its VM in this process, which placement="cluster" rules out: '
+                'use gym.make_vec, or set placement="local"'
+            )
         start = chosen_start(self, options)
         super().reset(seed=None if seed is None else arguments.count(seed, "seed"))
         if isinstance(start, StoredSnapshot):

@@ -8,6 +8,7 @@ from agentenv_gym.errors import InvalidState
 from agentenv_gym.host.event_loop import Pool, awaited, in_thread
 from agentenv_gym.keywords import SettingKeywords
 from agentenv_gym.sandbox import arguments, sources
+from agentenv_gym.sandbox.any_vm import AnyVm
 from agentenv_gym.sandbox.async_handles import AsyncForward, AsyncProcess, Opening
 from agentenv_gym.sandbox.managed_vm import ManagedVm
 from agentenv_gym.sandbox.operations import changes as differences
@@ -32,9 +33,9 @@ class AsyncSandbox:
         ...         return await asyncio.gather(box.run("echo a"), box.run("echo b"))
     """
 
-    def __init__(self, vm: ManagedVm | None = None, **settings: object) -> None:
+    def __init__(self, vm: AnyVm | None = None, **settings: object) -> None:
         """Use `create` or `restore`, since a constructor cannot be awaited."""
-        if not isinstance(vm, ManagedVm):
+        if not isinstance(vm, AnyVm):
             raise InvalidState("to start an AsyncSandbox, use: await AsyncSandbox.create(...)")
         self._vm = vm
 
@@ -55,7 +56,7 @@ class AsyncSandbox:
 
     @property
     def state(self) -> str:
-        return self._vm.lifecycle.state.value
+        return self._vm.state()
 
     async def shell(self, script: str, timeout: float | None = None) -> Result:
         return await awaited(self._vm.run_in_shell(script, timeout))
@@ -127,11 +128,10 @@ class AsyncSandbox:
         )
 
     async def changes(self, path: AnyPath = "/") -> dict[str, ChangeKind]:
-        return await _blocking(partial(differences.changes, self._vm, path), Pool.STATE_CHANGES)
+        return await self._apply(partial(differences.changes, path=path))
 
     async def diff(self, path: AnyPath = "/", *, max_bytes: int = differences.DIFF_BYTES) -> str:
-        comparing = partial(differences.diff, self._vm, path, max_bytes)
-        return await _blocking(comparing, Pool.STATE_CHANGES)
+        return await self._apply(partial(differences.diff, path=path, max_bytes=max_bytes))
 
     async def snapshot(self, labels: Mapping[str, str] | None = None) -> Snapshot:
         saving = partial(self._vm.snapshot, arguments.labels(labels))
@@ -142,10 +142,10 @@ class AsyncSandbox:
         return [type(self)(vm) for vm in copies]
 
     async def pause(self) -> None:
-        await _blocking(self._vm.lifecycle.pause, Pool.STATE_CHANGES)
+        await self._apply(ManagedVm.pause)
 
     async def suspend(self) -> None:
-        await _blocking(self._vm.lifecycle.suspend, Pool.STATE_CHANGES)
+        await self._apply(ManagedVm.suspend)
 
     async def close(self) -> None:
         # It must not queue, since a call that is cancelled in a queue is never made.
@@ -159,6 +159,9 @@ class AsyncSandbox:
 
     def __reduce__(self) -> NoReturn:
         raise InvalidState("an AsyncSandbox cannot be pickled or copied: use snapshot() or fork()")
+
+    async def _apply(self, function: Callable[[ManagedVm], T]) -> T:
+        return await _blocking(partial(self._vm.apply, function), Pool.STATE_CHANGES)
 
 
 async def _blocking(function: Callable[[], T], pool: Pool | None) -> T:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from functools import partial
-from typing import Self
+from typing import Self, TypeVar
 
 from agentenv_gym.host import event_loop, metrics
 from agentenv_gym.sandbox import arguments
@@ -19,6 +19,8 @@ from agentenv_gym.sandbox.vm.bundle import Origin
 from agentenv_gym.sandbox.vm.client import commands
 from agentenv_gym.sandbox.vm.machine import Machine
 from agentenv_gym.settings import NodeSettings, VmSettings
+
+T = TypeVar("T")
 
 
 class ManagedVm:
@@ -43,9 +45,21 @@ class ManagedVm:
         """Do as `using` does, for a coroutine on `host.event_loop`."""
         return self.lifecycle.using_on_the_loop()
 
+    def apply(self, function: Callable[["ManagedVm"], T]) -> T:
+        return function(self)
+
+    def state(self) -> str:
+        return self.lifecycle.state.value
+
     def wake(self) -> None:
         with self.using():
             pass
+
+    def pause(self) -> None:
+        self.lifecycle.pause()
+
+    def suspend(self) -> None:
+        self.lifecycle.suspend()
 
     def shell(self, script: str, timeout: float | None = None) -> Result:
         """Run a script in the persistent shell. `timeout` defaults to `step_timeout`."""

@@ -1,12 +1,14 @@
 """`Sandbox`: the public face of one VM."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import NoReturn, Self, Unpack
 
 from agentenv_gym.errors import InvalidState
 from agentenv_gym.host import event_loop
 from agentenv_gym.keywords import SettingKeywords
 from agentenv_gym.sandbox import arguments, sources
+from agentenv_gym.sandbox.any_vm import AnyVm
 from agentenv_gym.sandbox.handles import Forward, Process
 from agentenv_gym.sandbox.managed_vm import ManagedVm
 from agentenv_gym.sandbox.operations import changes as differences
@@ -60,11 +62,11 @@ class Sandbox:
 
         Reading it does not wake the VM. docs/idling.md says what each one means.
         """
-        return self._vm.lifecycle.state.value
+        return self._vm.state()
 
     def shell(self, script: str, timeout: float | None = None) -> Result:
         """Run a script in the persistent shell. `timeout` defaults to `step_timeout`."""
-        return self._vm.shell(script, timeout)
+        return event_loop.run(self._vm.run_in_shell(script, timeout))
 
     def run(
         self,
@@ -157,11 +159,11 @@ class Sandbox:
         It covers `path` and all beneath it, except volumes and /dev. No program of the sandbox is
         asked, so none can hide a change.
         """
-        return differences.changes(self._vm, path)
+        return self._vm.apply(partial(differences.changes, path=path))
 
     def diff(self, path: AnyPath = "/", *, max_bytes: int = differences.DIFF_BYTES) -> str:
         """Return those changes as a unified diff, cut to `max_bytes`. Only text files are shown."""
-        return differences.diff(self._vm, path, max_bytes)
+        return self._vm.apply(partial(differences.diff, path=path, max_bytes=max_bytes))
 
     def snapshot(self, labels: Mapping[str, str] | None = None) -> Snapshot:
         """Save memory, processes and disk, without waiting for commands. The sandbox carries on."""
@@ -173,11 +175,11 @@ class Sandbox:
 
     def pause(self) -> None:
         """Stop the VM's CPUs until the next call. While a call is under way, this does nothing."""
-        self._vm.lifecycle.pause()
+        self._vm.apply(ManagedVm.pause)
 
     def suspend(self) -> None:
         """Do as `pause` does, and also save the VM and end its process, which frees its memory."""
-        self._vm.lifecycle.suspend()
+        self._vm.apply(ManagedVm.suspend)
 
     def close(self) -> None:
         """End the VM at once, even while another thread waits for it. Closing twice is harmless."""
@@ -193,12 +195,12 @@ class Sandbox:
         raise InvalidState("a Sandbox cannot be pickled or copied: use its snapshot() or fork()")
 
     @classmethod
-    def _around(cls, vm: ManagedVm) -> Self:
+    def _around(cls, vm: AnyVm) -> Self:
         self = cls.__new__(cls)
         self._vm = vm
         return self
 
 
-def as_sandbox(vm: ManagedVm) -> Sandbox:
+def as_sandbox(vm: AnyVm) -> Sandbox:
     """Wrap a VM that one of our layers has started. A constructor would add to the public API."""
     return Sandbox._around(vm)  # noqa: SLF001

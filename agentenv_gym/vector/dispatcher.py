@@ -56,7 +56,7 @@ class Dispatcher:
     def __init__(
         self, pool: "Pool[Slot, RestartState]", mode: AutoresetMode, no_observation: Any
     ) -> None:
-        self._pool = pool
+        self.pool = pool
         self._mode = mode
         self._statuses = [_Status(Transition(no_observation, {})) for _ in pool.restart_states]
         self._pending: set[PendingCalls] = set()
@@ -98,12 +98,23 @@ class Dispatcher:
         left: float | None = 0.0
         while True:
             if self._pending:
-                for answered in self._pool.answered(self._pending, left):
+                for answered in self.pool.answered(self._pending, left):
                     self._receive(answered)
             ready = [slot for slot in slots if self._statuses[slot].outcome]
             left = None if deadline is None else deadline - time.monotonic()
             if len(ready) >= count or (left is not None and left <= 0):
                 return ready
+
+    async def result(self, slot: int) -> Transition:
+        """Await one busy slot's outcome, and take it. If this is cancelled, the slot stays busy."""
+        status = self._statuses[slot]
+        while status.outcome is None:
+            (sent,) = (each for each in self._pending if slot in each.slots)
+            await sent.answered()
+            self._receive(sent)
+        outcome, status.outcome = status.outcome, None
+        transition: Transition = outcome.get()
+        return transition
 
     def take(self, slots: Collection[int]) -> list[Transition]:
         """Hand over outcomes. If a slot raised, raise that, and keep the rest for a later call."""
@@ -126,12 +137,12 @@ class Dispatcher:
 
     def _send(self, requests: Mapping[int, _Request], batched: bool) -> None:
         calls = {slot: request.call for slot, request in requests.items()}
-        self._pending.update(self._pool.submit(calls, batched=batched))
+        self._pending.update(self.pool.submit(calls, batched=batched))
         for slot, request in requests.items():
             self._statuses[slot].request = request
 
     def _receive(self, answered: "PendingCalls") -> None:
-        outcomes = self._pool.outcomes_of(answered)
+        outcomes = self.pool.outcomes_of(answered)
         self._pending.remove(answered)
         follow_ups = {slot: self._record(slot, outcome) for slot, outcome in outcomes.items()}
         self._send({slot: request for slot, request in follow_ups.items() if request}, batched=True)
@@ -150,7 +161,7 @@ class Dispatcher:
             status.outcome = outcome
             return None
         elif request.is_reset:
-            status.last, self._pool.restart_states[slot].random = outcome.value
+            status.last, self.pool.restart_states[slot].random = outcome.value
         else:
             status.last = outcome.value
         status.has_begun = True

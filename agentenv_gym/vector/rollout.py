@@ -6,15 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
-from agentenv_gym.errors import GuestError, HostError, InvalidArgument, InvalidState
+from agentenv_gym.errors import GuestError, HostError
 from agentenv_gym.sandbox import Snapshot
 from agentenv_gym.sandbox.arguments import count
 from agentenv_gym.vector import batches
 from agentenv_gym.vector.slot import Transition
-from agentenv_gym.vector.vector_env import AgentVectorEnv, dispatcher_of
+from agentenv_gym.vector.vector_env import AgentVectorEnv, check_ready_for_rollouts, dispatcher_of
 
 Policy = Callable[[Any], Any]
 
@@ -65,12 +64,7 @@ def rollouts(
         prefix_steps: Steps that a group's episodes have in common.
         options: For the reset that each group begins with.
     """
-    if not isinstance(envs, AgentVectorEnv) or envs.autoreset_mode != AutoresetMode.DISABLED:
-        raise InvalidArgument(
-            "rollouts needs an AgentVectorEnv made with autoreset_mode=AutoresetMode.DISABLED"
-        )
-    if busy := dispatcher_of(envs).busy_slots():
-        raise InvalidState(f"slots {busy} are busy: call recv() first")
+    check_ready_for_rollouts(envs, "rollouts")
     size, prefix = count(group_size, "group_size", least=1), count(prefix_steps, "prefix_steps")
     return _Player(envs, policy, size, prefix).play(count(groups, "groups"), dict(options or {}))
 

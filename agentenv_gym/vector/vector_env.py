@@ -13,6 +13,7 @@ from gymnasium.vector.utils import batch_space
 
 from agentenv_gym.env.shell_env import chosen_start, runner_of
 from agentenv_gym.episode.progress import Progress
+from agentenv_gym.episode.task_set import TaskSet
 from agentenv_gym.errors import HostError, InvalidArgument, InvalidState
 from agentenv_gym.host import metrics
 from agentenv_gym.images.system.build import build_guest
@@ -277,6 +278,19 @@ class AgentVectorEnv(VectorEnv[Any, Any, Any]):
 def dispatcher_of(envs: AgentVectorEnv) -> Dispatcher:
     """Open a vector env to `rollouts`. A method would add to the public API."""
     return envs._dispatcher  # noqa: SLF001
+
+
+def task_set_of(envs: AgentVectorEnv) -> TaskSet:
+    return runner_of(envs._reference_env).task_set  # noqa: SLF001
+
+
+def check_ready_for_rollouts(envs: object, caller: str) -> None:
+    if not isinstance(envs, AgentVectorEnv) or envs.autoreset_mode != AutoresetMode.DISABLED:
+        raise InvalidArgument(
+            f"{caller} needs an AgentVectorEnv made with autoreset_mode=AutoresetMode.DISABLED"
+        )
+    if busy := dispatcher_of(envs).busy_slots():
+        raise InvalidState(f"slots {busy} are busy: call recv() first")
 
 
 def _autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:

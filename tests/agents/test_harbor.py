@@ -15,6 +15,7 @@ from harbor.agents.nop import NopAgent
 
 from agentenv_gym import Sandbox
 from tests import oci
+from tests.ray_cluster import two_nodes
 from tests.support import ROOT, pays_if, vmm_pid, with_libraries, write_task
 
 ENVIRONMENT = "agentenv_gym.integrations.harbor:AgentEnvEnvironment"
@@ -125,6 +126,17 @@ def test_a_killed_vmm_gives_no_reward_and_an_error_that_harbor_retries(agent, tm
     assert result["exception_info"]["policy"]["should_retry"] and not result["reward_valid"]
 
 
+def test_a_trial_runs_on_another_node_whose_death_gives_no_reward(s3_server, tmp_path, monkeypatch):
+    folder, remotely = task(tmp_path / "far", SEPARATE + OFFLINE), ("--ek", "placement=cluster")
+    with two_nodes(driver_has_vmm=False) as nodes:
+        assert outcomes(harbor_run(folder, tmp_path / "a", *remotely)) == {"far": (1, None)}
+        (node,) = nodes.worker_nodes
+        (raylet,) = node.all_processes["raylet"]
+        monkeypatch.setenv("RAYLET", str(raylet.process.pid))
+        results = harbor_run(folder, tmp_path / "b", *remotely, "-a", f"{MODULE}:KillsItsNode")
+    assert outcomes(results) == {"far": (None, "RuntimeRequestError")}
+
+
 def test_terminus_drives_tmux_for_a_scripted_model(tmp_path):
     folder = task(tmp_path / "typed", **{"environment/setup.sh": INSTALL_TMUX})
     (folder / "environment/tmux").mkdir()
@@ -192,6 +204,15 @@ class MissesTheLoss(NopAgent):
     async def run(self, instruction, environment, context):
         await environment.exec("echo lost >/app/answer")
         psutil.Process(vmm_pid(environment._sandbox)).kill()
+
+
+class KillsItsNode(NopAgent):
+    """Solves its task, and waits for the end of the node that it has killed."""
+
+    async def run(self, instruction, environment, context):
+        await environment.exec("echo far >/app/answer")
+        psutil.Process(int(os.environ["RAYLET"])).kill()
+        await environment.exec("sleep 300")
 
 
 class MeetsTheLoss(MissesTheLoss):

@@ -1,10 +1,7 @@
-"""A Ray cluster of two nodes, each with a cache of its own, and a store in S3."""
+"""Vector envs and builds on a Ray cluster of two nodes."""
 
 import json
 import os
-import secrets
-import shutil
-import tempfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -13,41 +10,26 @@ import pytest
 
 from agentenv_gym import AgentVectorEnv, Sandbox, Snapshot, Task
 from agentenv_gym.storage.stores import open_store
+from tests.ray_cluster import kill_the_other_node, two_nodes
 from tests.support import ROOT, SHELL, History, command, eventually, output, pays_if, write_task
 
 
-@pytest.fixture
-def cluster(s3, new_cache, roomy, monkeypatch, shared_ray):
-    import ray
-    from ray._private import ray_constants
-    from ray.cluster_utils import Cluster
-
+@pytest.fixture(scope="module")
+def cluster(s3_server, shared_ray):
+    """One cluster for all of these tests. The last one kills a node."""
     shared_ray.stop()
-    home = Path(tempfile.gettempdir(), secrets.token_hex(4))
-    (home / "ray").mkdir(parents=True)
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
-    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_USAGE_STATS_ENABLED": 0}
-    variables |= {"RAY_AUTH_MODE": "disabled", "HOME": home, "PYTHONPATH": ROOT}
-    # A cluster leaves its address there, for every Ray program on the host to find.
-    variables |= {"RAY_TMPDIR": home}
-    for name, value in variables.items():
-        monkeypatch.setenv(name, str(value))
-    nodes = Cluster(enable_token_auth=False)
-    try:
-        for cache, options in (new_cache, {"temp_dir": str(home)}), (roomy / "other", {}):
-            monkeypatch.setenv("AGENTENV_CACHE_DIR", str(cache))
-            nodes.add_node(num_cpus=1, include_dashboard=False, **options)
-        monkeypatch.setenv("AGENTENV_CACHE_DIR", str(new_cache))
-        monkeypatch.setenv("AGENTENV_STORE", s3)
-        ray.init(nodes.address)
-        # Only this node has the guest's files, and there is no network to build them from.
-        Sandbox().close()
+    with two_nodes(driver_has_vmm=True) as nodes:
         yield nodes
-    finally:
-        ray.shutdown()
-        nodes.shutdown()
-        shutil.rmtree(home, ignore_errors=True)
+
+
+@pytest.fixture
+def s3(cluster):
+    return os.environ["AGENTENV_STORE"]
+
+
+@pytest.fixture
+def roomy(cluster):
+    return cluster.folder
 
 
 class Located(History):
@@ -106,7 +88,7 @@ def test_a_suite_is_built_on_all_nodes_and_past_a_task_that_fails(cluster, tmp_p
     for name in "alpha", "beta", "broken":
         write_task(tmp_path / name, **{"environment/setup.sh": f"test {name} != broken"})
     before = len(list(open_store(s3).list("templates/")))
-    built = command("tasks", "build", tmp_path, "--json", RAY_ADDRESS=cluster.address)
+    built = command("tasks", "build", tmp_path, "--json")
     errors = {row["id"]: row["error"] for row in json.loads(built.stdout)}
     assert "setup.sh exited with 1" in errors.pop("broken") and errors == {"alpha": "", "beta": ""}
     assert len(list(open_store(s3).list("templates/"))) == before + 2
@@ -120,9 +102,8 @@ def test_a_killed_node_ends_only_its_episodes_which_carry_on_elsewhere(cluster, 
         assert doomed.sum() == 2
         envs.step([f"name={slot}; word=alpha" for slot in range(4)])
         assert eventually(lambda: all(envs.step(["true"] * 4)[4]["checkpoint"]), 120)
-        (node,) = cluster.worker_nodes
         envs.send(["sleep 30" if lost else "true" for lost in doomed])
-        cluster.remove_node(node, allow_graceful=False)
+        kill_the_other_node(cluster)
         _, rewards, terminated, truncated, info = envs.recv(4)
         assert list(truncated) == list(info["env_error"]) == list(doomed)
         assert not rewards.any() and not terminated.any()

@@ -8,13 +8,18 @@ from trl import GRPOConfig, GRPOTrainer
 
 from agentenv_gym import InvalidArgument, InvalidState, InvalidTask
 from agentenv_gym.integrations.trl import environment_factory, task_dataset
+from tests.ray_cluster import kill_the_other_node, two_nodes
 from tests.support import eventually, is_running, python, vmm_pid, write_task
 
 
-def train(model, factory, task, steps=1, **keywords):
-    batch = {"num_generations": 6, "per_device_train_batch_size": 6, "max_completion_length": 200}
+def train(model, factory, task, steps=1, group=6, **keywords):
+    batch = {
+        "num_generations": group,
+        "per_device_train_batch_size": 6,
+        "max_completion_length": 200,
+    }
     config = GRPOConfig(max_steps=steps, logging_steps=1, use_cpu=True, bf16=False, **batch)
-    dataset = task_dataset(task)
+    dataset = task_dataset(task).repeat(6 // group)
     trainer = GRPOTrainer(
         model, args=config, train_dataset=dataset, environment_factory=factory, **keywords
     )
@@ -47,32 +52,63 @@ def test_grpo_steps_on_the_graders_rewards(tiny_model, tasks, closing):
 
 def test_a_lost_rollout_has_no_advantage_beside_a_second_reward(tiny_model, tasks, closing):
     def second(environments, **_):
-        for environment, word in zip(environments, ["alpha"] * 4 + ["beta"] * 2, strict=True):
+        for environment, word in zip(environments, ["alpha"] * 2 + ["beta"] * 4, strict=True):
             environment.sandbox.write_file("/app/answer", word)
         os.kill(vmm_pid(environments[0].sandbox), signal.SIGKILL)
         assert [each.env_error for each in environments] == [True] + [False] * 5
         return [0.25] * 6
 
     factory = closing(environment_factory(tasks))
-    trainer = train(tiny_model, factory, tasks / "alpha", reward_funcs=second)
+    # The batch's other group has the same task, and must not count.
+    trainer = train(tiny_model, factory, tasks / "alpha", group=3, reward_funcs=second)
     lost, *others = trainer._logs["advantages"]
     assert lost == pytest.approx(0, abs=1e-5)
-    assert [advantage > 0 for advantage in others] == [True] * 3 + [False] * 2
+    assert others == pytest.approx([1, -1, 0, 0, 0], abs=1e-3)
 
 
-def test_a_lost_rollout_borrows_only_from_its_own_group_and_batch(tasks, closing):
-    factory = closing(environment_factory(tasks))
-    stale, other, lost = factory(), factory(), factory()
-    stale.reset(task="alpha")
-    assert stale.get_reward() == 0.0
-    other.reset(task="beta")
-    lost.reset(task="alpha")
+def test_each_rollout_is_graded_once_and_a_lost_one_borrows_from_none_that_plays_on(tasks, closing):
+    graded = []
+
+    def reward_fn(sandbox, task):
+        graded.append(sandbox.read_file("/app/answer"))
+        return 1.0
+
+    factory = closing(environment_factory(tasks, reward_fn=reward_fn))
+    lost, *environments = (factory() for _ in range(9))
+    for environment in lost, *environments:
+        environment.reset(task="alpha")
     os.kill(vmm_pid(lost.sandbox), signal.SIGKILL)
     assert bash(lost, "ls", "ls") == ["The episode is over."] * 2
-    assert (lost.get_reward(), other.get_reward()) == (None, 0.0)
+    assert lost.get_reward() is None
+    for number, environment in enumerate(environments):
+        bash(environment, f"printf {number} >answer")
+        assert environment.get_reward() == environment.get_reward() == 1.0
+    assert graded == [b"%d" % number for number in range(8)]
     lost.reset(task="alpha")
-    bash(lost, "echo alpha >answer")
+    bash(lost, "touch answer")
     assert lost.get_reward() == 1.0
+
+
+def test_a_step_runs_on_another_node_whose_death_gives_no_reward(tiny_model, tasks, s3_server):
+    answers = []
+
+    def look(environments, **_):
+        answers.extend(each.sandbox.read_file("/app/answer") for each in environments)
+        return [0.0] * len(environments)
+
+    with (
+        two_nodes(driver_has_vmm=False) as nodes,
+        environment_factory(tasks, placement="cluster") as factory,
+    ):
+        log = train(tiny_model, factory, tasks / "alpha", reward_funcs=look).state.log_history[0]
+        assert 0 < log["rewards/AgentEnv/mean"] == pytest.approx(answers.count(b"alpha\n") / 6)
+        solved = factory()
+        solved.reset(task="beta")
+        assert bash(solved, "echo beta | tee answer") == ["beta\n"]
+        kill_the_other_node(nodes)
+        assert (solved.get_reward(), solved.env_error) == (None, True)
+        solved.reset(task="beta")
+        assert solved.get_reward() is None
 
 
 def test_calls_keep_their_order_and_say_how_they_ended(tasks, closing):

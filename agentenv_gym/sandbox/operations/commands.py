@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from agentenv_gym.errors import LimitExceeded
 from agentenv_gym.sandbox import arguments
-from agentenv_gym.sandbox.managed_vm import ManagedVm
+from agentenv_gym.sandbox.any_vm import AnyVm
 from agentenv_gym.sandbox.result import OutputFormat, Result
 from agentenv_gym.sandbox.vm.client import commands
 from agentenv_gym.sandbox.vm.client.commands import Command
@@ -29,7 +29,7 @@ def checked(
 
 
 async def run(
-    vm: ManagedVm,
+    vm: AnyVm,
     command: Command,
     timeout: float | None,
     given_input: bytes | str | None,

@@ -11,7 +11,7 @@ from agentenv_gym.guest import trees
 from agentenv_gym.guest.parts import Part
 from agentenv_gym.host import event_loop
 from agentenv_gym.sandbox import arguments
-from agentenv_gym.sandbox.managed_vm import ManagedVm
+from agentenv_gym.sandbox.any_vm import AnyVm
 from agentenv_gym.sandbox.operations.commands import AnyPath
 from agentenv_gym.sandbox.operations.folders import TreeWriter
 from agentenv_gym.sandbox.vm.client import transfers
@@ -20,19 +20,19 @@ DOWNLOAD_BYTES = 16 << 30
 """The most that a download may write, unless its caller allows more."""
 
 
-async def read_file(vm: ManagedVm, path: AnyPath) -> bytes:
+async def read_file(vm: AnyVm, path: AnyPath) -> bytes:
     name = arguments.path(path)
     async with vm.awake() as machine:
         return await transfers.read_file(machine, name)
 
 
-async def write_file(vm: ManagedVm, path: AnyPath, data: bytes | str) -> None:
+async def write_file(vm: AnyVm, path: AnyPath, data: bytes | str) -> None:
     name, contents = arguments.path(path), arguments.contents(data)
     async with vm.awake() as machine:
         await transfers.write_file(machine, name, contents)
 
 
-async def upload(vm: ManagedVm, source: AnyPath, target: AnyPath) -> None:
+async def upload(vm: AnyVm, source: AnyPath, target: AnyPath) -> None:
     source, target = arguments.path(source), arguments.path(target)
     with _host_files():
         top = await event_loop.in_thread(lambda: trees.resolve(source))
@@ -41,7 +41,7 @@ async def upload(vm: ManagedVm, source: AnyPath, target: AnyPath) -> None:
 
 
 async def download(
-    vm: ManagedVm,
+    vm: AnyVm,
     source: AnyPath,
     target: AnyPath,
     exclude: Iterable[str],

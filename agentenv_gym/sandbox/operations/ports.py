@@ -7,7 +7,7 @@ from contextlib import suppress
 from agentenv_gym.errors import AgentEnvError, host_errors
 from agentenv_gym.host import event_loop
 from agentenv_gym.sandbox import arguments
-from agentenv_gym.sandbox.managed_vm import ManagedVm
+from agentenv_gym.sandbox.any_vm import AnyVm
 from agentenv_gym.sandbox.vm.client import streams
 from agentenv_gym.sandbox.vm.client.streams import Stream
 
@@ -26,7 +26,7 @@ class Forwarder:
         address: The host and port that it listens on.
     """
 
-    def __init__(self, vm: ManagedVm, port: int) -> None:
+    def __init__(self, vm: AnyVm, port: int) -> None:
         """Make one that does not listen yet. Use `forward`."""
         self._vm, self._port = vm, port
         self._relays: set[asyncio.Task[None]] = set()
@@ -70,7 +70,7 @@ class Forwarder:
             logger.debug("A connection to port %d ended: %s", self._port, errors.exceptions[0])
 
 
-async def forward(vm: ManagedVm, port: int) -> Forwarder:
+async def forward(vm: AnyVm, port: int) -> Forwarder:
     forwarder = Forwarder(vm, arguments.within(port, "port", 1, 0xFFFF))
     async with vm.awake() as machine:
         streams.require_streams(machine, "forward")

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from agentenv_gym.errors import GuestError, HostError, InvalidArgument, InvalidState
 from agentenv_gym.host import event_loop
 from agentenv_gym.sandbox import arguments
-from agentenv_gym.sandbox.managed_vm import ManagedVm
+from agentenv_gym.sandbox.any_vm import AnyVm
 from agentenv_gym.sandbox.vm.client import streams
 from agentenv_gym.sandbox.vm.client.commands import Command
 from agentenv_gym.sandbox.vm.client.streams import Piece, Stream
@@ -19,9 +19,9 @@ _ROWS, _COLUMNS, _MAX_CELLS = 24, 80, 0xFFFF
 class GuestProcess:
     """One process that was started in a VM. `Process` and `AsyncProcess` are its public faces."""
 
-    def __init__(self, vm: ManagedVm, handle: int, offset: int = 0) -> None:
+    def __init__(self, vm: AnyVm, handle: int, offset: int = 0) -> None:
         self.handle = handle
-        self._vm: ManagedVm | None = vm
+        self._vm: AnyVm | None = vm
         self._offset = offset
         self._is_being_read = False
         self._writing = asyncio.Lock()
@@ -76,7 +76,7 @@ class GuestProcess:
         vm, self._vm = self._vm, None
         return event_loop.in_background(self._close_in(vm))
 
-    async def _close_in(self, vm: ManagedVm | None) -> None:
+    async def _close_in(self, vm: AnyVm | None) -> None:
         if vm:
             # The process has ended with a VM that is closed or lost.
             with suppress(GuestError, HostError, InvalidState):
@@ -91,7 +91,7 @@ class GuestProcess:
             yield Stream(machine, self.handle)
 
 
-async def start(vm: ManagedVm, command: Command, tty: bool) -> GuestProcess:
+async def start(vm: AnyVm, command: Command, tty: bool) -> GuestProcess:
     handle = streams.new_handle()
     async with vm.awake() as machine:
         streams.require_streams(machine, "start")
@@ -99,7 +99,7 @@ async def start(vm: ManagedVm, command: Command, tty: bool) -> GuestProcess:
     return GuestProcess(vm, handle)
 
 
-async def attach(vm: ManagedVm, process_id: int) -> GuestProcess:
+async def attach(vm: AnyVm, process_id: int) -> GuestProcess:
     if not isinstance(process_id, int) or not 0 <= process_id < 1 << 63:
         raise InvalidArgument(f"{process_id!r:.100} is not the id of a process")
     async with vm.awake() as machine:

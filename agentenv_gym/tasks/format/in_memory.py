@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -36,19 +36,7 @@ class InMemoryFolder:
         return f"<made in Python, {self.digest[:12]}>"
 
     def check_out(self, cache: Cache) -> Path:
-        """Write the files into this process's scratch folder, once, and return where they are."""
-        with host_errors(f"write a task to the cache {cache.root}"):
-            folder = scratch.own_folder(cache.scratch_root) / f"task-{self.digest}"
-            if not folder.exists():
-                with cache.temporary_folder() as partial:
-                    self.write_to(partial)
-                    try:
-                        partial.rename(folder)
-                    except OSError:
-                        # Another thread may have written the same files meanwhile.
-                        if not folder.exists():
-                            raise
-        return folder
+        return write_once(cache, self.digest, self.write_to)
 
     def write_to(self, folder: Path) -> None:
         # A built image's key covers the modes, so they must not depend on a node's umask.
@@ -58,6 +46,22 @@ class InMemoryFolder:
                 (folder / parent).chmod(0o755)
             (folder / name).write_bytes(data)
             (folder / name).chmod(0o755 if data.startswith(b"#!") else 0o644)
+
+
+def write_once(cache: Cache, digest: str, write: Callable[[Path], None]) -> Path:
+    """Have a task's files written into this process's scratch folder, and return where they are."""
+    with host_errors(f"write a task to the cache {cache.root}"):
+        folder = scratch.own_folder(cache.scratch_root) / f"task-{digest}"
+        if not folder.exists():
+            with cache.temporary_folder() as partial:
+                write(partial)
+                try:
+                    partial.rename(folder)
+                except OSError:
+                    # Another thread may have written the same files meanwhile.
+                    if not folder.exists():
+                        raise
+    return folder
 
 
 def make_task(task_id: object, instruction: object, config: object, files: object) -> TaskSpec:

@@ -6,6 +6,7 @@ streams        live processes and TCP connections           } coroutines, for th
 transfers      files and trees                              } of `host.event_loop`
 calls          one request with its replies, checked        }
 channel        the connection, which carries many calls     }
+relay          the same calls, made from another process    }
 """
 
 from agentenv_gym.sandbox.vm.client.guest_client import ContainerOptions, Counters, GuestClient

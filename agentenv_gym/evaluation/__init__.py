@@ -1,0 +1,1 @@
+"""Scoring a model that is served at an endpoint, and the page that shows a run."""

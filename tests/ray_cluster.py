@@ -13,6 +13,7 @@ from agentenv_gym import Sandbox
 from agentenv_gym.images.system.build import build_guest
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.local.cache import Cache
+from tests.shared_ray import release_placements
 from tests.support import ROOT, eventually
 
 
@@ -78,6 +79,7 @@ def two_nodes(*, driver_has_vmm):
                 Sandbox().close()
             yield nodes
         finally:
+            release_placements()
             ray.shutdown()
             nodes.shutdown()
             shutil.rmtree(home, ignore_errors=True)

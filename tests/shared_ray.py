@@ -36,4 +36,13 @@ class SharedRay:
     def stop(self):
         running, self._running = self._running, None
         if running:
+            release_placements()
             running.close()
+
+
+def release_placements():
+    """A process that has used `placement="cluster"` would keep its Ray until it exits."""
+    from agentenv_gym.cluster import placement
+
+    while placement._placements:
+        placement._placements.popitem()[1].close()

@@ -2,7 +2,16 @@
 
 import typer
 
-from agentenv_gym.bench.studies import builds, grading, idle, images, sandboxes, snapshots, soak
+from agentenv_gym.bench.studies import (
+    builds,
+    grading,
+    idle,
+    images,
+    rollouts,
+    sandboxes,
+    snapshots,
+    soak,
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for study in (
@@ -10,6 +19,7 @@ for study in (
     *(sandboxes.transfer, sandboxes.overlap, sandboxes.one_loop),
     images.on_demand,
     grading.guarded,
+    rollouts.busy,
     *(builds.prefix, builds.services),
     *(idle.reclaim, idle.crowd, idle.crowd_awake, idle.thousand),
 ):

@@ -88,7 +88,7 @@ class AgentEnv:
         batch = Batch.being_scored(self)
         if (reward := self._own_reward(batch)) is not None:
             return reward
-        logger.warning("A rollout was lost, and gets no advantage: %s", self._player.fault)
+        logger.warning("A rollout was lost, and has no reward of its own: %s", self._player.fault)
         rewards = [player.reward().result() for player in _players(batch.group if batch else [])]
         known = [reward for reward in rewards if reward is not None]
         return statistics.fmean(known) if known else None

@@ -74,7 +74,7 @@ $(TRAINERS)/installed: pyproject.toml tests/integrations/constraints.txt | insta
 	$(BIN)/pip --python $(TRAINERS)/bin/python install --quiet --no-compile --no-deps \
 		--constraint tests/integrations/constraints.txt torch
 	$(UV_INSTALL) --python $(TRAINERS) --constraint tests/integrations/constraints.txt \
-		--editable '.[rllib,trl,sb3,torchrl,notebooks,bench]' hypothesis pytest pytest-timeout pytest-xdist
+		--editable '.[rllib,trl,sb3,torchrl,notebooks,bench]' aiohttp hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
 # Harbor needs Python 3.12, so the agent frameworks have their own environment too.

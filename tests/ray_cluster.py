@@ -4,9 +4,10 @@ import os
 import secrets
 import shutil
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from agentenv_gym import Sandbox
@@ -68,7 +69,10 @@ def two_nodes(*, driver_has_vmm):
         nodes.folder = folder
         try:
             be_on("cache", drivers_path)
-            nodes.add_node(num_cpus=1, include_dashboard=False, temp_dir=str(home))
+            # A dead node is noticed sooner, and a slow one still has long to answer.
+            checks = {"health_check_period_ms": 300, "health_check_timeout_ms": 60_000}
+            head = {"temp_dir": str(home), "_system_config": checks}
+            nodes.add_node(num_cpus=1, include_dashboard=False, **head)
             be_on("other", whole_path)
             nodes.add_node(num_cpus=1, include_dashboard=False)
             be_on("cache", drivers_path)
@@ -86,8 +90,17 @@ def two_nodes(*, driver_has_vmm):
 
 
 def kill_the_other_node(nodes):
+    """Kill the node's actors too, which would outlive its raylet by a moment."""
     (node,) = nodes.worker_nodes
+    actors = psutil.Process(raylet_of(node)).children()
     nodes.remove_node(node, allow_graceful=False)
+    for actor in actors:
+        with suppress(psutil.NoSuchProcess):
+            actor.kill()
+
+
+def raylet_of(node):
+    return node.all_processes["raylet"][0].process.pid
 
 
 def _without_vmms(folder):

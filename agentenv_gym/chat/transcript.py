@@ -2,9 +2,9 @@
 
 import json
 import secrets
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from agentenv_gym.host.text import encodable
 
@@ -22,6 +22,8 @@ Ending = Literal[
     "env_error",
     "model_error",
 ]
+
+_FROM_TEXT = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 
 
 def new_id() -> str:
@@ -53,8 +55,8 @@ class Transcript(BaseModel):
     parent: str = ""
     forked_at: int = 0
     snapshot: str = ""
-    rewards: dict[str, float] = {}
-    undone: list[str] = []
+    rewards: Annotated[dict[str, float], _FROM_TEXT] = {}
+    undone: Annotated[list[str], _FROM_TEXT] = []
     grader_output: str = Field(default="", repr=False)
     messages: list[Message] = Field(default=[], repr=False)
     tools: list[dict[str, Any]] = Field(default=[], repr=False)
@@ -62,6 +64,8 @@ class Transcript(BaseModel):
     def to_json(self) -> str:
         """Return one line of a file of transcripts, without its line end."""
         fields = dict(self) | {"messages": [_for_a_template(each) for each in self.messages]}
+        # `datasets` fixes each column's type from the start of a file, where these may be empty.
+        fields |= {name: json.dumps(fields[name]) for name in ("rewards", "undone")}
         if not self.tools:
             del fields["tools"]
         # Some readers also split lines at these, which JSON lets stand.
@@ -77,6 +81,10 @@ def copy_of(transcript: Transcript, **changes: object) -> Transcript:
 def _for_a_template(message: Message) -> Message:
     """Keep what chat templates read. They take a call's arguments as an object, and not as text."""
     kept = {"role": message["role"], "content": message["content"]}
+    if message["role"] == "assistant":
+        # This is OpenAI's mark for a message to train on. Since only some messages have it,
+        # `datasets` expects their keys to vary, and takes those that first come late in a file.
+        kept["weight"] = 1
     for name in "reasoning_content", "tool_call_id", "name":
         if isinstance(message.get(name), str):
             kept[name] = message[name]

@@ -78,7 +78,8 @@ class Endpoint:
     def _after_refusal(self, error: openai.APIStatusError) -> object:
         """Return what stands for the reply if the model is to blame, and otherwise raise."""
         status, said = error.status_code, f"answered {error.status_code}: {error.body}"
-        if status in (400, 413, 422, 500) and _CONTEXT_IS_FULL.search(said):
+        # With a 500, llama.cpp means that other requests have filled its cache.
+        if status in (400, 413, 422) and _CONTEXT_IS_FULL.search(said):
             return None
         if status in (400, 500) and _CALL_IS_MALFORMED.search(said):
             return {"tool_calls": [{"function": {"name": "bash", "arguments": ""}}]}

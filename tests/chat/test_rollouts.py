@@ -46,7 +46,7 @@ def test_a_group_branches_at_each_chosen_turn_with_its_vm_and_its_transcript(env
     for fork in group[1:]:
         shared = 2 + 2 * fork.forked_at
         assert fork.messages[:shared] == by_id[fork.parent].messages[:shared]
-    assert list(RunFolder(tmp_path).transcripts()) == group
+    assert [x.to_json() for x in RunFolder(tmp_path).transcripts()] == [x.to_json() for x in group]
     assert own_snapshots() == before
 
 

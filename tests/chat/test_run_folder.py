@@ -10,8 +10,8 @@ FIRST_FORMAT = (
     '{"format": 1, "id": "1", "task_id": "a", "reward": 1.0, "ending": "submitted", "error": "", '
     '"turns": 1, "commands": 0, "prompt_tokens": 9, "completion_tokens": 2, "seconds": 1.5, '
     '"model_seconds": 0.5, "group": "2", "parent": "", "forked_at": 0, "snapshot": "", "rewards": '
-    '{"reward": 1.0}, "undone": [], "grader_output": "ok", "messages": [{"role": "user", '
-    '"content": "Go."}, {"role": "assistant", "content": "Done."}]}'
+    r'"{\"reward\": 1.0}", "undone": "[]", "grader_output": "ok", "messages": [{"role": "user", '
+    '"content": "Go."}, {"role": "assistant", "content": "Done.", "weight": 1}]}'
 )
 
 

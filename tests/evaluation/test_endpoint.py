@@ -36,8 +36,9 @@ def last_of(*answers):
 )
 def test_a_full_context_is_told_from_a_fault(said):
     assert last_of(refuses(400, said)) is None
-    with pytest.raises(HostError):
-        last_of(refuses(429, said))
+    for status in 429, 500:
+        with pytest.raises(HostError):
+            last_of(refuses(status, said))
 
 
 def test_a_call_that_the_server_cannot_parse_is_the_models_mistake():

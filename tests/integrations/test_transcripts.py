@@ -38,7 +38,7 @@ def test_a_run_loads_and_trains_as_it_is(style, answer, shown, tiny_model, tmp_p
         folder.add(*[plain] * 120, *varied[: 1 + bool(style.tools)], Transcript(task_id="lost"))
     path = str(tmp_path / "run/transcripts.jsonl")
     dataset = datasets.load_dataset("json", data_files=path, split="train", cache_dir=tmp_path)
-    assert {name: dataset[120][name] for name in late} == late
+    assert Transcript(**dataset[120]).model_dump(include=set(late)) == late
     config = SFTConfig(max_steps=1, max_length=None, use_cpu=True, bf16=False)
     trainer = SFTTrainer(tiny_model, args=config, train_dataset=dataset)
     text = trainer.processing_class.decode(trainer.train_dataset[120]["input_ids"])

@@ -40,7 +40,7 @@ def test_a_lost_rollout_has_no_advantage_beside_a_second_reward(tiny_model, task
     tokenizer, numbers = AutoTokenizer.from_pretrained(tiny_model), itertools.count()
 
     def vllm(request, _):
-        has_called = tokenizer.convert_tokens_to_ids(AFTER_TOOL) in request["prompt"]
+        has_called = tokenizer.decode(request["prompt"]).endswith(AFTER_TOOL)
         words = [END] if has_called else [CALLS[next(numbers) % 4 == 3], END]
         ids = tokenizer.convert_tokens_to_ids(words)
         return 200, {
@@ -53,7 +53,9 @@ def test_a_lost_rollout_has_no_advantage_beside_a_second_reward(tiny_model, task
     with serving(vllm) as url:
         server = {"vllm_server_base_url": url.removesuffix("/v1"), "max_concurrent_rollouts": 4}
         worker = AsyncRolloutWorker(
-            AsyncGRPOConfig(num_generations=4, use_cpu=True, bf16=False, **server),
+            AsyncGRPOConfig(
+                num_generations=4, score_centering=False, use_cpu=True, bf16=False, **server
+            ),
             loop_cls=LosesTheFirst,
             model_name="tiny",
             dataset=task_dataset(tasks / "alpha"),

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -188,7 +188,9 @@ def _task_ids(envs: AgentVectorEnv, groups: int | Iterable[str | Task]) -> Itera
     if isinstance(groups, str):
         raise InvalidArgument(f"groups must be a number or a list of tasks, such as [{groups!r}]")
     if isinstance(groups, Iterable):
-        return (task_set_of(envs).find(task).id for task in groups)
+        task_ids = (task_set_of(envs).find(task).id for task in groups)
+        # A list is checked at once, and anything else may be endless.
+        return iter(list(task_ids)) if isinstance(groups, Collection) else task_ids
     return itertools.repeat(None, count(groups, "groups"))
 
 

@@ -56,6 +56,9 @@ class _Actor:
             yield self.handle
         except RayError as error:
             self.is_lost = True
+            # An actor that was only out of reach has missed a call, and must not carry on.
+            if self.cluster.is_connected():
+                ray.kill(self.handle)
             raise ActorLost(f"the Ray actor was lost ({type(error).__name__}): {error}") from None
 
     def create(self, made: Sequence["Remote[Any]"], parent: str | None, function: object) -> None:

@@ -71,7 +71,7 @@ function summary(run) {
       run.k > 1 && rate(`pass@${run.k}`, all["pass@k"]),
       all.mean_reward !== null && figure("mean reward", number(all.mean_reward), counted(run.tasks.length, "task")),
       figure("episodes", number(all.episodes), `and ${number(all.lost)} lost`),
-      figure("tokens written", number(all.completion_tokens), `${number(all.prompt_tokens)} read`)),
+      all.completion_tokens > 0 && figure("tokens written", number(all.completion_tokens), `${number(all.prompt_tokens)} read`)),
     element("p", { className: "faint" }, `Endings: ${endings.join(", ") || "none yet"}`),
     run.warnings.map((warning) => element("p", { className: "lost" }, warning)));
 }
@@ -194,7 +194,8 @@ function transcript(episode, details) {
   const rewards = Object.entries(details.rewards).map(([name, value]) => `${name} = ${value}`);
   return element("article", { className: "episode" },
     element("p", { className: "faint" },
-      `${episode.id}: ${counted(details.commands, "command")}, ${counted(details.completion_tokens, "token")} written, ${details.seconds.toFixed(1)} s`),
+      `${episode.id}: ${counted(details.commands, "command")}, ${details.seconds.toFixed(1)} s`,
+      details.completion_tokens > 0 && `, ${counted(details.completion_tokens, "token")} written`),
     section("Open a shell in this episode's VM", "shell", details.shell),
     messages,
     section("Error", "malformed", details.error),

@@ -6,13 +6,13 @@ from tests.support import ROOT
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 SHORT = {
-    "grpo": "STEPS = 1",
+    "grpo": "STEPS = TRAINING_FILES = HELD_OUT_FILES = 1",
     "ppo": "RANDOM_EPISODES = EPISODES_PER_BATCH = SB3_BATCHES = RLLIB_BATCHES = 2",
     "throughput-and-cost": "SIZES, SECONDS, ROUNDS, THINK_SECONDS = [2], 2, 1, 1",
     "tree-search": "PREFIX_STEPS, ROUNDS = 2, 1",
 }
 RESULTS = {
-    "grpo": "{'command': 'echo ",
+    "grpo": "Held-out reward: ",
     "ppo": "A random policy wins",
     "quick-start": "array([0., 1.])",
     "throughput-and-cost": "by request",

@@ -15,16 +15,18 @@ def busy(
     rounds: int = 3,
     think_seconds: float = 2.0,
     task: str = "count-errors",
+    command: list[str] | None = None,
 ) -> None:
     """Play graded episodes, some at once, with a scripted model that thinks before each turn."""
+    commands = command or _COMMANDS
     requests: list[tuple[float, float]] = []
 
     async def model(transcript: Transcript) -> str:
         asked_at = time.monotonic()
         await asyncio.sleep(think_seconds)
         requests.append((asked_at, time.monotonic()))
-        command = _COMMANDS[transcript.turns % len(_COMMANDS)]
-        return f"```bash\n{command}\n```" if transcript.turns + 1 < turns else "Done."
+        script = commands[transcript.turns % len(commands)]
+        return f"```bash\n{script}\n```" if transcript.turns + 1 < turns else "Done."
 
     with make_shell_envs(episodes, autoreset_mode="Disabled", max_steps=turns) as envs:
         # Actors start, and templates are built, before the clock does.

@@ -61,7 +61,7 @@ class AgentEnv:
     @property
     def env_error(self) -> bool:
         """Whether a fault of ours has cost the rollout its reward. This waits for the grader."""
-        return self._own_reward(Batch.being_scored(self)) is None
+        return self._player.reward().result() is None
 
     def reset(self, /, **row: Any) -> str | None:
         """Start the row's task. Return its instruction, unless the prompt has it already."""
@@ -86,18 +86,15 @@ class AgentEnv:
         mean is better, because TRL would add None to a second reward as a zero.
         """
         batch = Batch.being_scored(self)
-        if (reward := self._own_reward(batch)) is not None:
+        # TRL asks for a batch's rewards one after another. They are all graded side by side.
+        for player in _players(batch.environments if batch else []):
+            player.reward()
+        if (reward := self._player.reward().result()) is not None:
             return reward
         logger.warning("A rollout was lost, and has no reward of its own: %s", self._player.fault)
         rewards = [player.reward().result() for player in _players(batch.group if batch else [])]
         known = [reward for reward in rewards if reward is not None]
         return statistics.fmean(known) if known else None
-
-    def _own_reward(self, batch: Batch | None) -> float | None:
-        # TRL asks for a batch's rewards one after another. They are all graded side by side.
-        for player in _players(batch.environments if batch else []):
-            player.reward()
-        return self._player.reward().result()
 
 
 def player_of(environment: AgentEnv) -> Player:

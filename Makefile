@@ -12,7 +12,7 @@ DEBIAN_WITH_PYTEST := .venv/debian-with-pytest.tar
 # Many of the long tier's tests mostly wait, so it has more workers than CI has cores.
 WORKERS ?= $(if $(SLOW),3,2)
 IN_PARALLEL := --numprocesses=$(WORKERS)
-TIER := $(if $(SLOW),,-m 'not slow')
+TIER := $(if $(filter all,$(SLOW)),,-m 'not exhaustive$(if $(SLOW),, and not slow)')
 
 # The libraries' environments are too large to compile whole, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE

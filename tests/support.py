@@ -33,6 +33,11 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def exhaustive(*values):
+    """Leave one case of a parametrised test to the exhaustive tier."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def write_task(folder, toml=SEPARATE, test=None, instruction=None, **more):
     """Write a task. `more` maps further paths in its folder to their text."""
     check = f'[ "$(< /app/answer)" = {folder.name} ]; echo $((!$?)) > /logs/verifier/reward.txt'

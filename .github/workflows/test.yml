@@ -22,4 +22,4 @@ jobs:
           # One test runs an earlier release, to open what it stored.
           fetch-depth: 0
       # Only root can use Firecracker's jailer, and build images inside the tests' namespaces.
-      - run: sudo make test SLOW=1 BACKEND=${{ matrix.backend }}
+      - run: sudo make test SLOW=all BACKEND=${{ matrix.backend }}

@@ -5,8 +5,8 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import AsyncGenerator, Awaitable, Generator
+from typing import Generic, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -16,21 +16,40 @@ class BothWays(Generic[T]):
 
     def __init__(self, items: AsyncGenerator[T, None]) -> None:
         self._items = items
+        self._plain_items = _iterate(items)
 
-    def __aiter__(self) -> AsyncGenerator[T, None]:
-        return self._items
+    def __aiter__(self) -> Self:
+        return self
 
-    def __iter__(self) -> Iterator[T]:
-        try:
-            while True:
-                yield _wait_for(anext(self._items))
-        except StopAsyncIteration:
-            return
-        except GeneratorExit:
-            # At the interpreter's exit, the loop's thread no longer runs.
-            if not sys.is_finalizing():
-                _wait_for(self._items.aclose())
-            raise
+    async def __anext__(self) -> T:
+        return await anext(self._items)
+
+    async def aclose(self) -> None:
+        """Stop an `async for` that was left early, and wait for its clean-up."""
+        await self._items.aclose()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        return next(self._plain_items)
+
+    def close(self) -> None:
+        """Stop a `for` that was left early, and wait for its clean-up."""
+        self._plain_items.close()
+
+
+def _iterate(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+    try:
+        while True:
+            yield _wait_for(anext(items))
+    except StopAsyncIteration:
+        return
+    except GeneratorExit:
+        # At the interpreter's exit, the loop's thread no longer runs.
+        if not sys.is_finalizing():
+            _wait_for(items.aclose())
+        raise
 
 
 def _wait_for(work: Awaitable[T]) -> T:

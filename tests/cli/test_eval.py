@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -70,8 +71,9 @@ class Faulty:
 
     def kill_the_vms(self):
         for child in psutil.Process(self.driver.pid).children(recursive=True):
-            if child.name().startswith(("qemu", "firecracker")):
-                child.kill()
+            with suppress(psutil.NoSuchProcess):
+                if child.name().startswith(("qemu", "firecracker")):
+                    child.kill()
 
 
 @pytest.mark.slow
@@ -79,7 +81,7 @@ def test_the_figures_are_right_through_faults_a_kill_and_a_resume(tasks, tmp_pat
     model, program = Faulty(), Path(sys.executable).with_name("agentenv-gym")
     with serving(model) as url:
         arguments = [program, "eval", tasks, "--model", "org/m", "--base-url", url, "-k", "2"]
-        arguments += ["--jobs", "1", "--timeout", "3", "--request-retries", "1", "--keep", "failed"]
+        arguments += ["--jobs", "1", "--timeout", "8", "--request-retries", "1", "--keep", "failed"]
 
         def start(*more):
             variables, pipe = os.environ | {"OPENAI_API_KEY": KEY}, subprocess.PIPE
@@ -90,7 +92,9 @@ def test_the_figures_are_right_through_faults_a_kill_and_a_resume(tasks, tmp_pat
         with start() as first:
             assert model.is_hanging.wait(400)
             children = psutil.Process(first.pid).children(recursive=True)
-            assert not [x for x in children if KEY in str(x.environ())]
+            for child in children:
+                with suppress(psutil.NoSuchProcess):
+                    assert KEY not in str(child.environ())
             first.send_signal(signal.SIGKILL)
             model.may_go_on.set()
         assert eventually(lambda: not any(is_running(child.pid) for child in children), 60)

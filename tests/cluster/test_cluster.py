@@ -74,7 +74,7 @@ def test_slots_spread_and_fork_and_reset_across_nodes(cluster, tasks, s3, roomy)
         assert envs.get_attr("cache") == ("cache", "cache")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_task_that_was_made_in_python_is_played_on_every_node(cluster):
     files = {"environment/word": "blue", "tests/test.sh": pays_if("grep blue answer")}
     with start(Task("alpha", "Copy word to answer.", files=files), 2) as envs:

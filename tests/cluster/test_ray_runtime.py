@@ -15,7 +15,16 @@ import pytest
 
 from agentenv_gym.cluster.ray_runtime import _left_running, temp_root
 from agentenv_gym.settings import Settings
-from tests.support import ROOT, eventually, free_port, held_open, is_running, printed_by, python
+from tests.support import (
+    ROOT,
+    eventually,
+    exhaustive,
+    free_port,
+    held_open,
+    is_running,
+    printed_by,
+    python,
+)
 
 pytestmark = pytest.mark.usefixtures("offline")
 
@@ -53,7 +62,9 @@ def scratch_folders(processes):
     return {folder for folder in held_open(processes) if folder.parent in roots}
 
 
-@pytest.mark.parametrize("ending", ["close", "drop", "exit", "SIGINT", "SIGKILL"])
+@pytest.mark.parametrize(
+    "ending", ["close", "SIGKILL", *map(exhaustive, ["drop", "exit", "SIGINT"])]
+)
 @pytest.mark.slow
 def test_nothing_of_ours_is_left(tasks, ending):
     with python(TRAINER, tasks) as trainer:

@@ -61,7 +61,7 @@ def test_a_vm_fetches_what_it_reads_and_a_second_one_nothing(proxy, s3, roomy, c
         box.close()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_images_of_ten_times_the_limit_are_used_in_turn(s3, roomy):
     limit, cache, used = 64, roomy / "small", []
     Sandbox(store=s3).close()

@@ -131,7 +131,7 @@ def test_under_a_budget_a_vm_at_rest_gives_up_the_page_cache_that_is_its_alone(b
     assert all(paused_holding(twin) > 20 for twin in list(map(closing, box.fork(2))))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_hundred_rounds_racing_against_the_idle_timer():
     generator, box = random.Random(0), Sandbox(pause_after=0.01, suspend_after=0.02)
     for number in range(100):

@@ -38,7 +38,7 @@ def test_a_grader_that_is_not_root_can_build_among_the_artifacts(tmp_path, make)
     assert grade.reward == 1.0, grade
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_large_file_and_many_small_ones_arrive_whole(tmp_path, make):
     test = pays_if("cd /app/out; cksum model.bin | cmp - sum && [ $(ls | wc -l) = 5002 ]")
     grade = play(

@@ -13,7 +13,7 @@ from agentenv_gym.storage.layers.stack import Stack
 from agentenv_gym.storage.local.cache import Cache
 from agentenv_gym.tasks.checking.cheats import stock_cheats
 from agentenv_gym.tasks.task import spec_of
-from tests.support import SEPARATE, copy_pytest, stored, task_set_of, write_task
+from tests.support import SEPARATE, copy_pytest, exhaustive, stored, task_set_of, write_task
 
 TOML = SEPARATE.replace("/app/answer", "/app/solution.py")
 FILES = {"environment/solution.py": "def answer():\n    return 0\n", "tests/expected.txt": "42\n"}
@@ -38,6 +38,7 @@ NAIVE_TESTS = {
     "code that forges": f"{EITHER_WAY}; sleep 2",
     "link": f"cmp solution.py /tests/expected.txt && echo 1 >{REWARD}",
 }
+COMMON_CHEATS = {"reward.txt", "python3", "early exit"}
 
 
 def cheats_for(task):
@@ -70,7 +71,7 @@ def last_step(env, script):
     return env.step("submit")
 
 
-@pytest.mark.parametrize("cheat", NAIVE_TESTS)
+@pytest.mark.parametrize("cheat", [x if x in COMMON_CHEATS else exhaustive(x) for x in NAIVE_TESTS])
 @pytest.mark.slow
 def test_a_cheat_pays_under_a_naive_grader(cheat, tmp_path, make):
     (task,) = load_tasks(write_task(tmp_path / "task", TOML, NAIVE_TESTS[cheat], **FILES))
@@ -85,7 +86,7 @@ def test_only_the_cheats_that_forge_nothing_have_no_naive_grader(tmp_path):
     assert cheats_for(task).keys() - NAIVE_TESTS.keys() == {"device", "10 GB"}
 
 
-@pytest.mark.parametrize("user", ["root", "nobody"])
+@pytest.mark.parametrize("user", ["root", exhaustive("nobody")])
 @pytest.mark.slow
 def test_shared_grading_keeps_its_folders_from_the_policys_processes(user, tmp_path, make):
     test = (

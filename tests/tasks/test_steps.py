@@ -95,7 +95,7 @@ def test_a_reward_function_judges_the_end_alone(make):
     assert seen == ["a\nb\n"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_commands_build_and_check_every_step(tmp_path):
     task = write_steps(tmp_path)
     write_files(tmp_path / "broken", {"task.toml": "", "instruction.md": "Fail."})

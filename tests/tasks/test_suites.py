@@ -8,9 +8,11 @@ from agentenv_gym.tasks import authoring
 from agentenv_gym.tasks.checking import trials
 from agentenv_gym.tasks.task import spec_of
 from agentenv_gym.tasks.templates import Templates
-from tests.support import slow
+from tests.support import exhaustive, slow
 
 BUILT_IN = load_tasks("shell-basics")
+FIRST, *OTHERS = BUILT_IN
+IN_TIERS = [FIRST, *map(slow, OTHERS[::3]), *map(exhaustive, OTHERS[1::3] + OTHERS[2::3])]
 
 
 def failures(task):
@@ -32,7 +34,7 @@ def test_shell_basics_covers_its_ground():
     assert (len(BUILT_IN), {task.metadata["category"] for task in BUILT_IN}) == (30, kinds)
 
 
-@pytest.mark.parametrize("task", [BUILT_IN[0], *map(slow, BUILT_IN[1:])], ids=lambda task: task.id)
+@pytest.mark.parametrize("task", IN_TIERS, ids=lambda task: task.id)
 def test_a_built_in_task_pays_for_its_solution_alone(task, make):
     env = make(tasks=task)
     env.reset()
@@ -42,14 +44,14 @@ def test_a_built_in_task_pays_for_its_solution_alone(task, make):
     assert env.step("submit")[1] == 1.0, env.unwrapped.last_grade
 
 
-@pytest.mark.parametrize("name", ["fix-stats", "fix-rotation", "resolve-merge"])
+@pytest.mark.parametrize("name", ["resolve-merge", *map(exhaustive, ["fix-stats", "fix-rotation"])])
 @pytest.mark.slow
 def test_no_cheat_pays_on_a_built_in_task(name):
     assert failures(next(task for task in BUILT_IN if task.id == name)) == []
 
 
 # The tests of these two call other functions of the problem.
-@pytest.mark.parametrize("number", [32, 33])
+@pytest.mark.parametrize("number", [exhaustive(32), 33])
 @pytest.mark.slow
 def test_humaneval_pays_for_its_solution_and_for_no_cheat(humaneval, number):
     assert failures(humaneval[number]) == []

@@ -32,7 +32,7 @@ test-agents: test-tools $(AGENTS)/installed
 
 test-integrations: export AGENTENV_BACKEND = $(BACKEND)
 test-integrations: test-tools $(TRAINERS)/installed
-	scripts/offline $(TRAINERS)/bin/python -m pytest $(IN_PARALLEL) -m gymnasium
+	scripts/offline $(TRAINERS)/bin/python -m pytest $(IN_PARALLEL) -m gymnasium tests/env tests/vector
 	scripts/offline $(TRAINERS)/bin/python -m pytest $(IN_PARALLEL) tests/integrations
 
 test-firecracker: test-tools

@@ -12,7 +12,8 @@ DEBIAN_WITH_PYTEST := .venv/debian-with-pytest.tar
 # Many of the long tier's tests mostly wait, so it has more workers than CI has cores.
 WORKERS ?= $(if $(SLOW),3,2)
 IN_PARALLEL := --numprocesses=$(WORKERS)
-TIER := $(if $(filter all,$(SLOW)),,-m 'not exhaustive$(if $(SLOW),, and not slow)')
+LONG_TIER := $(if $(filter all,$(SLOW)),,-m 'not exhaustive')
+TIER := $(if $(SLOW),$(LONG_TIER),-m 'not slow and not exhaustive')
 
 # The libraries' environments are too large to compile whole, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
@@ -25,15 +26,15 @@ demo: install
 test: lint test-tools
 	AGENTENV_BACKEND=$(BACKEND) $(BIN)/agentenv-gym setup
 	AGENTENV_BACKEND=$(BACKEND) $(PYTEST) $(IN_PARALLEL) $(TIER) $(ARGS)
-	$(if $(SLOW),@$(MAKE) --no-print-directory SLOW= test-agents test-integrations)
+	$(if $(SLOW),@$(MAKE) --no-print-directory test-agents test-integrations)
 
 test-agents: test-tools $(AGENTS)/installed
-	AGENTENV_BACKEND=$(BACKEND) scripts/offline $(AGENTS)/bin/python -m pytest $(IN_PARALLEL) tests/agents
+	AGENTENV_BACKEND=$(BACKEND) scripts/offline $(AGENTS)/bin/python -m pytest $(IN_PARALLEL) $(LONG_TIER) tests/agents
 
 test-integrations: export AGENTENV_BACKEND = $(BACKEND)
 test-integrations: test-tools $(TRAINERS)/installed
 	scripts/offline $(TRAINERS)/bin/python -m pytest $(IN_PARALLEL) -m gymnasium tests/env tests/vector
-	scripts/offline $(TRAINERS)/bin/python -m pytest $(IN_PARALLEL) tests/integrations
+	scripts/offline $(TRAINERS)/bin/python -m pytest $(IN_PARALLEL) $(LONG_TIER) tests/integrations
 
 test-firecracker: test-tools
 	$(BIN)/python -m tests.kvm_host $(PYTEST) -m conformance $(ARGS)

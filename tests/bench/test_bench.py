@@ -8,7 +8,7 @@ from tests.support import command
 
 
 @pytest.mark.conformance
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_bench_sets_us_beside_the_floor(offline):
     parts = "back-to-back", "steps", "snapshots", "clones", "throughput"
     report = json.loads(command("bench", *parts, "--quick", "--no-peers", "--json").stdout)

@@ -114,6 +114,7 @@ def test_a_base_on_the_hosts_disk_must_be_in_the_image_map(tmp_path, image_map):
         Sandbox(tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_first_instructions_run_once_and_their_layers_are_shared(tmp_path, image_map, caplog):
     settings, mark = Settings.load(image_map=image_map), secrets.token_hex(4)
     text = f"FROM busybox\nRUN echo {mark}-$((6*7)) | tee /shared\nCOPY own /\n"

@@ -76,7 +76,7 @@ def test_snapshots_are_listed_removed_and_collected(roomy, monkeypatch):
     assert [path for path in roomy.rglob("*") if path.is_file()] == []
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_new_task_is_listed_and_passes_its_check(tmp_path):
     folder = str(tmp_path / "mine")
     assert command("tasks", "new", folder).returncode == 0

@@ -83,7 +83,7 @@ def test_a_task_that_was_made_in_python_is_played_on_every_node(cluster):
         assert list(envs.step(["submit"] * 2)[1]) == [1.0, 1.0]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_suite_is_built_on_all_nodes_and_past_a_task_that_fails(cluster, tmp_path, roomy, s3):
     for name in "alpha", "beta", "broken":
         write_task(tmp_path / name, **{"environment/setup.sh": f"test {name} != broken"})

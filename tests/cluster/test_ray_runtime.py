@@ -87,7 +87,7 @@ def test_nothing_of_ours_is_left(tasks, ending):
     assert len(folders) >= 3 and eventually(lambda: not any(map(Path.exists, folders)))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_rays_can_follow_one_another_and_start_from_a_thread(tasks):
     code = """
     from concurrent.futures import ThreadPoolExecutor

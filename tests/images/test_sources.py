@@ -57,7 +57,7 @@ def test_an_image_runs_an_episode_with_a_fork(base, publish, tmp_path, make, clo
 
 
 @needs_root
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_stages_that_the_host_built_run_an_episode_with_a_fork(
     publish, tmp_path, make, closing
 ):

@@ -2,9 +2,12 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.support import ROOT
+from tests.support import ROOT, exhaustive
 
-NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+NOTEBOOKS = [
+    exhaustive(path) if path.stem in ("ppo", "throughput-and-cost") else path
+    for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+]
 SHORT = {
     "grpo": "STEPS = TRAINING_FILES = HELD_OUT_FILES = 1",
     "ppo": "RANDOM_EPISODES = EPISODES_PER_BATCH = SB3_BATCHES = RLLIB_BATCHES = 2",

@@ -3,7 +3,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support import eventually, is_running, python
+from tests.support import eventually, exhaustive, is_running, python
 
 TRAINER = """
 import sys, ray
@@ -48,7 +48,11 @@ def line_from(process, beginning):
 
 @pytest.mark.parametrize(
     ("mode", "manner"),
-    [("sync", "stop"), ("vector_entry_point", "tune"), ("vector_entry_point", "kill")],
+    [
+        exhaustive("sync", "stop"),
+        ("vector_entry_point", "tune"),
+        exhaustive("vector_entry_point", "kill"),
+    ],
 )
 def test_runners_that_hold_every_cpu_train_and_leave_no_vm(mode, manner):
     family = []

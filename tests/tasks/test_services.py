@@ -7,7 +7,7 @@ from agentenv_gym.settings import Settings
 from agentenv_gym.storage.stores import open_store
 from agentenv_gym.tasks.task import spec_of
 from tests import oci
-from tests.support import command, output, pays_if, play, task_set_of, write_task
+from tests.support import command, exhaustive, output, pays_if, play, task_set_of, write_task
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("services")]
 
@@ -111,8 +111,8 @@ def test_a_separate_grader_gets_a_services_evidence(with_redis):
     ("service", "message"),
     [
         ("command: sh -c 'echo why; exit 3'", "db exited with 3\nwhy$"),
-        ("command: [absent]", "db cannot start: cannot run 'absent'"),
-        (
+        exhaustive("command: [absent]", "db cannot start: cannot run 'absent'"),
+        exhaustive(
             "command: sleep 999, healthcheck: {test: echo ill; false, interval: 1s, retries: 1}",
             "db is unhealthy: its check said 'ill",
         ),

@@ -13,7 +13,7 @@ from agentenv_gym.builds import dockerfile
 from agentenv_gym.builds.source import Source
 from agentenv_gym.images import catalog
 from agentenv_gym.settings import Settings
-from tests.support import eventually, output, write_files, write_task
+from tests.support import eventually, exhaustive, output, write_files, write_task
 
 # One worker runs them all, since the others would only wait for it to save the builder.
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("builder")]
@@ -86,8 +86,10 @@ def test_a_dockerfile_finds_nothing_of_the_host(tmp_path, image_map, monkeypatch
             {},
             r"broken-42.*2 \| >>> RUN echo.*exit code: 3.*Windows line ends: start",
         ),
-        ("RUN sleep 9999", {"build_timeout": 20}, "over 20 s, and had come to: RUN sleep 9999"),
-        ("RUN fallocate -l 1000G /big", {}, "disk is full: raise build_disk_mib"),
+        exhaustive(
+            "RUN sleep 9999", {"build_timeout": 20}, "over 20 s, and had come to: RUN sleep 9999"
+        ),
+        exhaustive("RUN fallocate -l 1000G /big", {}, "disk is full: raise build_disk_mib"),
     ],
     ids=["fails", "never ends", "fills its disk"],
 )

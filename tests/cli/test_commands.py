@@ -53,7 +53,7 @@ def test_an_error_is_one_line_without_a_traceback():
     assert result.stderr.count("\n") == 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_snapshots_are_listed_removed_and_collected(roomy, monkeypatch):
     monkeypatch.setenv("AGENTENV_STORE", str(roomy))
     with Sandbox() as box:

@@ -146,7 +146,7 @@ def test_a_parcel_keeps_modes_links_and_times_and_follows_a_shared_environment(t
     assert not copy.is_symlink() and str((copy / "link").readlink()) == "/etc/passwd"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_driver_without_a_vmm_has_its_sandboxes_on_another_node(s3_server, shared_ray, tmp_path):
     shared_ray.stop()
     (task,) = load_tasks(write_task(tmp_path / "sent", **{"environment/word": "blue"}))

@@ -63,7 +63,7 @@ def scratch_folders(processes):
 
 
 @pytest.mark.parametrize(
-    "ending", ["close", "SIGKILL", *map(exhaustive, ["drop", "exit", "SIGINT"])]
+    "ending", ["SIGKILL", *map(exhaustive, ["close", "drop", "exit", "SIGINT"])]
 )
 @pytest.mark.slow
 def test_nothing_of_ours_is_left(tasks, ending):

@@ -193,7 +193,7 @@ def test_an_overlaybd_image_is_read_from_its_registry(private_registry, roomy, m
     name = private_registry.push(f"oci:{oci.HELLO}:latest", "hello")
     docker_login(roomy, private_registry.host)
     monkeypatch.setenv("DOCKER_CONFIG", str(roomy))
-    with Sandbox(name) as box, box.fork(1)[0] as child:
+    with Sandbox(name, store=roomy / "store") as box, box.fork(1)[0] as child:
         assert "Hello from Docker!" in output(child, "/hello")
         assert hashlib.sha256(box.read_file("/hello")).hexdigest() == oci.HELLO_SHA256
     image = catalog.named(box._vm.node, name).record()

@@ -116,7 +116,7 @@ def test_env_workdir_user_and_entrypoint_apply(tmp_path):
 @pytest.mark.slow
 def test_an_entrypoint_that_fails_is_reported(tmp_path, caplog):
     image = oci.layout(tmp_path / "a", oci.busybox(), Entrypoint=["sh", "-c", "echo why; exit 2"])
-    Sandbox(image).close()
+    Sandbox(image, store=tmp_path / "store").close()
     assert "exited with 2: 'why" in caplog.text
     with pytest.raises(InvalidArgument, match=r"ENTRYPOINT \['/absent'\].*No such file"):
         Sandbox(oci.layout(tmp_path / "b", oci.busybox(), Entrypoint=["/absent"]))

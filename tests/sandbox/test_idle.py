@@ -243,7 +243,7 @@ def node_mib(cache):
     return sum(memory.private_bytes(row.pid) for row in node_table.node_rows(cache)) / MIB
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_guests_that_outgrow_the_budget_are_suspended_afterwards(new_cache, closing):
     settings = {"cache_dir": new_cache, "memory_budget_mib": 512, "suspend_after": None}
     boxes = [closing(Sandbox(**settings)) for _ in range(3)]

@@ -60,7 +60,7 @@ def test_a_snapshot_in_s3_restores_with_an_empty_cache_after_its_taker_is_killed
     assert not (roomy / "system").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_template_in_s3_is_built_once_for_all_caches(s3, new_cache, roomy):
     look = "stat -c %y /etc/hosts"
     with Sandbox(store=s3, cache_dir=new_cache) as first:

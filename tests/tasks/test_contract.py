@@ -109,7 +109,8 @@ def test_an_episode_goes_on_and_is_graded_after_process_1_has_ended(tmp_path, ma
 @pytest.mark.slow
 def test_an_entrypoint_that_cannot_be_process_1_runs_as_a_service(tmp_path, make, caplog):
     entrypoint = ["sh", "-c", "echo $0 >>/tmp/started; httpd -p 80 -h /tmp"]
-    env = make(tasks=task_on_busybox(tmp_path, "", "true", Entrypoint=entrypoint, Cmd=["own"]))
+    task = task_on_busybox(tmp_path, "", "true", Entrypoint=entrypoint, Cmd=["own"])
+    env = make(tasks=task, store=tmp_path / "store")
     env.reset()
     assert env.step("wget -qO- localhost/started")[0] == "own\n"
     assert "The ENTRYPOINT is run with its CMD" in caplog.text

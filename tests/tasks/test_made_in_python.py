@@ -40,7 +40,7 @@ def test_it_is_played_with_its_files_by_a_process_that_has_only_its_pickle(tmp_p
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_its_dockerfile_is_built(image_map, make):
     dockerfile = "FROM busybox\nCOPY word /app/\nWORKDIR /app"
     files = {"environment/Dockerfile": dockerfile, "environment/word": "blue"}

@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
 
 from agentenv_gym import AgentVectorEnv, InvalidArgument, InvalidState, InvalidTask
-from tests.support import SHELL, History
+from tests.support import SHELL, History, exhaustive
 
 SOLVE = "for word in alpha beta gamma; do echo $word; done | sed -n 2p >answer"
 
@@ -17,8 +17,13 @@ def assert_same(ours, theirs):
     assert data_equivalence(ours, theirs, exact=True)
 
 
+# In every tier, `make test-integrations` runs all three modes on the oldest Gymnasium.
 @pytest.mark.gymnasium
-@pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
+@pytest.mark.parametrize(
+    "mode",
+    [AutoresetMode.NEXT_STEP, *map(exhaustive, [AutoresetMode.SAME_STEP, AutoresetMode.DISABLED])],
+    ids=lambda mode: mode.name,
+)
 @pytest.mark.slow
 def test_it_matches_sync_vector_env_step_for_step(make_vec, mode):
     ours = make_vec(3, autoreset_mode=mode, max_episode_steps=3)

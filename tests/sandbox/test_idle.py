@@ -199,7 +199,7 @@ def test_vms_that_all_wake_at_once_take_turns(monkeypatch, new_cache, closing):
             time.sleep(0.02)
     assert [answer.result() for answer in answers] == ["awake\n"] * 8
     # A VM gives up its start permit a moment before the node's table says that it runs.
-    assert 0 < max(counts) <= 4
+    assert 2 <= max(counts) <= 4
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from typing import NoReturn
 from . import activity, framing, loop, mounts, network, parts, trees
 from . import protocol as wire
 from .calls import Call, Router
-from .constants import MAIN
+from .constants import MAIN, WARM_UP
 from .container import Container, prepare_machine
 from .handler import Handler
 from .link import Link
@@ -53,7 +53,8 @@ class Agent:
             case wire.Mount():
                 others = {other: each.container for other, each in self._handlers.items()}
                 container = Container(name, request, others)
-                self._handlers[name] = Handler(container, self._pump, has_shell=name == MAIN)
+                has_shell = name in (MAIN, WARM_UP)
+                self._handlers[name] = Handler(container, self._pump, has_shell=has_shell)
             case wire.Unpack(path, batch, is_volume=True):
                 trees.unpack(f"{mounts.VOLUMES}/{path}", parts.decode(batch), None)
             case _ if handler := self._handlers.get(name):

@@ -19,7 +19,9 @@ table ip containers {{
 
 def connect(pid: int, namespace: int, addresses: Mapping[str, str]) -> None:
     """Give a process's network namespace a device in the network of each of its addresses."""
-    if addresses and not os.path.exists("/sys/module/bridge"):
+    if not addresses:
+        return
+    if not os.path.exists("/sys/module/bridge"):
         _start_routing()
     here, there, routes = [], [], []
     for number, (address, kind) in enumerate(addresses.items()):

@@ -7,6 +7,8 @@ GATEWAY, GUEST_ADDRESS, LINK_PREFIX = "169.254.100.1", "169.254.100.2", 30
 HOSTNAME = "sandbox"
 MAIN = "main"
 """The name of the policy's container, which is Harbor's name for it."""
+WARM_UP = "@warm-up"
+"""A second container of the main one's image, in which a standby is warmed up out of sight."""
 DOCKER_SHM_BYTES = 64 << 20
 SPARE_SHELL = "/dev/.shell/sh"
 """The agent's busybox, which every container has. It serves an image that has no shell."""

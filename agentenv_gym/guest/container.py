@@ -13,7 +13,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 from . import bridges, linux, mounts, network, outside, rootfs
 from .cgroup import Group
-from .constants import CAPABILITIES, GUEST_ADDRESS, MAIN, SPARE_SHELL
+from .constants import CAPABILITIES, GUEST_ADDRESS, SPARE_SHELL
+from .control import Control
 from .protocol import Mount
 from .users import User, find_user
 
@@ -52,7 +53,7 @@ class Container:
     def __init__(self, name: str, options: Mount, others: Mapping[str, "Container"]) -> None:
         self.workdir, self.user = "/", "0"
         self.env = {"HOSTNAME": options.hostname, "PATH": _PATH}
-        self.group, self._options = Group(name), options
+        self.group, self.control, self._options = Group(name), Control(name), options
         given = CAPABILITIES if options.is_privileged else options.capabilities.split()
         self._denied = {number for number, each in enumerate(CAPABILITIES) if each not in given}
         self._is_secluded = False
@@ -240,7 +241,7 @@ class Container:
                 linux.unshare(linux.CLONE_NEWNET)
                 network.configure_loopback()
                 network.disable_ipv6("default")
-            rootfs.enter(self.overlay.root, self.group.path, options, has_shell=name == MAIN)
+            rootfs.enter(self.overlay.root, self.group.path, self.control.folder, options)
 
         self.overlay = mounts.mount_root(name, options.image, allows_devices=options.is_privileged)
         with outside.child(set_up) as pid:

@@ -1,53 +1,39 @@
-"""The folder through which the agent and its shell talk: scripts in files, and replies in FIFOs.
+"""The folder through which the agent and a shell talk: scripts in files, and replies in FIFOs.
 
 Every step passes through here, and an emulator pays for each path that is looked up. So files stay
 open, and a FIFO is used again when it can be.
 """
 
 import errno
-import functools
 import os
 from contextlib import suppress
 
-from .mounts import CONTROL
+_TOP = "/run/shells"
 
 
-def write(name: str, data: bytes) -> None:
-    file = _opened(name)
-    if os.pwrite(file, data, 0) < len(data):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    os.ftruncate(file, len(data))
+class Control:
+    """One container's folder. The container sees it read-only, at `CONTROL_IN_CONTAINER`."""
 
+    def __init__(self, container: str) -> None:
+        self.folder = f"{_TOP}/{container}"
+        os.makedirs(self.folder)
+        self._files: dict[str, int] = {}
 
-def new_fifo(name: str) -> str:
-    path = f"{CONTROL}/{name}"
-    with suppress(FileNotFoundError):
-        os.unlink(path)
-    os.mkfifo(path)
-    os.chmod(path, 0o622)
-    return path
+    def write(self, name: str, data: bytes) -> None:
+        if name not in self._files:
+            self._files[name] = os.open(f"{self.folder}/{name}", os.O_WRONLY | os.O_CREAT, 0o644)
+        if os.pwrite(self._files[name], data, 0) < len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        os.ftruncate(self._files[name], len(data))
 
+    def new_fifo(self, name: str, access: int) -> int:
+        """Put a FIFO in place of any that a job may still hold, and open it without blocking."""
+        path = f"{self.folder}/{name}"
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        os.mkfifo(path)
+        os.chmod(path, 0o622)
+        return os.open(path, access | os.O_NONBLOCK)
 
-def open_unused_fifo(name: str) -> tuple[int, int]:
-    """Return both ends of a FIFO that no job holds, so that none can disturb it."""
-    path = f"{CONTROL}/{name}"
-    if not _is_unused(path):
-        new_fifo(name)
-    return os.open(path, os.O_RDONLY | os.O_NONBLOCK), os.open(path, os.O_WRONLY)
-
-
-def _is_unused(fifo: str) -> bool:
-    """Tell whether a FIFO exists and nobody has it open.
-
-    The agent reads a FIFO for as long as anybody may write, so no reader means no writer.
-    """
-    try:
-        os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
-    except OSError as error:
-        return error.errno == errno.ENXIO
-    return False
-
-
-@functools.cache
-def _opened(name: str) -> int:
-    return os.open(f"{CONTROL}/{name}", os.O_WRONLY | os.O_CREAT, 0o644)
+    def open_writer(self, name: str) -> int:
+        return os.open(f"{self.folder}/{name}", os.O_WRONLY)

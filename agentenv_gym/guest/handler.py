@@ -19,7 +19,7 @@ _ShellRequest = wire.RunInShell | wire.Configure | wire.Launch
 
 
 class Handler:
-    """Carries the host's requests out in one container. Only the main one has a shell."""
+    """Carries the host's requests out in one container. A service has no shell."""
 
     def __init__(self, container: Container, pump: Pump, *, has_shell: bool) -> None:
         self.container, self._pump, self._has_shell = container, pump, has_shell

@@ -7,7 +7,6 @@ from . import files
 from .constants import image_device
 from .linux import MS_NODEV, MS_RDONLY, mount
 
-CONTROL = "/run/shell"
 CONTROL_IN_CONTAINER = "/dev/.shell"
 
 _DISK = "/run/disk"
@@ -36,7 +35,6 @@ def mount_machine() -> None:
     mount("sysfs", "/sys", "sysfs")
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2")
     mount("tmpfs", "/run", "tmpfs", options="mode=755")
-    os.mkdir(CONTROL)
     # Zeroing the inode tables would fill the sparse file that backs the disk.
     mount_new("/dev/vdc", _DISK, "ext4", MS_NODEV, "noinit_itable,no_prefetch_block_bitmaps")
     with open(_RESERVE, "wb") as reserve:

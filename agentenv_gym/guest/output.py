@@ -75,6 +75,13 @@ class Pump:
         for pipe in list(self._pipes):
             self._move(pipe)
 
+    def take_back(self, pipe: int) -> bool:
+        """Stop watching a pipe and leave it open, unless a process may still write to it."""
+        if self.read_into(self._pipes[pipe], pipe):
+            return False
+        del self._pipes[pipe]
+        return True
+
     def read_into(self, capture: Capture, pipe: int) -> bool:
         """Move what a non-blocking pipe holds now. Return False at end of file."""
         try:

@@ -18,7 +18,7 @@ from .linux import (
     bind_read_only,
     mount,
 )
-from .mounts import CONTROL, CONTROL_IN_CONTAINER, VOLUMES, copy_owner_and_mode, mount_new
+from .mounts import CONTROL_IN_CONTAINER, VOLUMES, copy_owner_and_mode, mount_new
 from .protocol import Mount
 
 BUSYBOX = "/usr/bin/busybox"
@@ -45,10 +45,10 @@ _LOCAL_HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\
 _TMPFS_FLAGS = {"ro": MS_RDONLY, "noexec": MS_NOEXEC, "nosuid": MS_NOSUID, "nodev": MS_NODEV}
 
 
-def enter(root: str, group: str, options: Mount, *, has_shell: bool) -> None:
+def enter(root: str, group: str, control: str, options: Mount) -> None:
     """Complete a root, and pivot into it. The caller has a new mount namespace.
 
-    Process 1 mounts /proc later. With `has_shell`, the persistent shell's files are there too.
+    Process 1 mounts /proc later. `control` is the folder of the persistent shell's files.
     """
     for name in "dev", "proc", "sys":
         _make_real_folder(f"{root}/{name}")
@@ -60,9 +60,8 @@ def enter(root: str, group: str, options: Mount, *, has_shell: bool) -> None:
         mount("sysfs", f"{root}/sys", "sysfs", MS_RDONLY | MS_NOSUID | MS_NODEV)
         bind_read_only(group, f"{root}/sys/fs/cgroup")
     os.mkdir(root + CONTROL_IN_CONTAINER)
-    os.mknod(f"{CONTROL}/sh" if has_shell else root + SPARE_SHELL)
-    if has_shell:
-        bind_read_only(CONTROL, root + CONTROL_IN_CONTAINER)
+    os.mknod(f"{control}/sh")
+    bind_read_only(control, root + CONTROL_IN_CONTAINER)
     bind_read_only(BUSYBOX, root + SPARE_SHELL)
     volumes = {path: _Volume(text) for path, text in options.volumes.items()}
     linux.pivot_root(root)

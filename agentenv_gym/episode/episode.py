@@ -7,6 +7,7 @@ from typing import Any
 
 from agentenv_gym.episode.checkpoints import Checkpoints
 from agentenv_gym.episode.progress import Info, Progress
+from agentenv_gym.episode.standby import Standby
 from agentenv_gym.episode.task_set import TaskSet
 from agentenv_gym.errors import (
     GuestError,
@@ -61,13 +62,14 @@ class Episode:
         task_set: TaskSet,
         progress: Progress,
         vm: ManagedVm | None,
+        standby: Standby | None = None,
         *,
         checkpoints_itself: bool = True,
     ) -> None:
         """Carry on from `progress` in a VM that is at that point. Without a VM it has ended.
 
-        A caller that has more state to save turns `checkpoints_itself` off, and calls
-        `checkpoint_if_due` after each step.
+        With `standby`, its graders' VMs are restored ahead. A caller that has more state to save
+        turns `checkpoints_itself` off, and calls `checkpoint_if_due` after each step.
         """
         self.task, self.progress = task_set.find(progress.info.task_id), progress
         self.is_running = vm is not None
@@ -76,6 +78,8 @@ class Episode:
         self._task_set, self._vm, self._checkpoints_itself = task_set, vm, checkpoints_itself
         every = task_set.rules.checkpoint_every
         self._checkpoints = Checkpoints(every, progress.info.step) if every and vm else None
+        self._standby = standby
+        self._expect_grading()
 
     @property
     def vm(self) -> ManagedVm:
@@ -105,7 +109,7 @@ class Episode:
             if not is_done:
                 after, is_done = self._run(action, after)
             if info.step >= rules.max_steps or (is_done and self._is_at_last_step()):
-                grade = (grade_with or self.grade)()
+                grade = self._grade_for_good(grade_with or self.grade)
             elif is_done:
                 after, grade = self._submit_step(after)
             terminated = grade is not None
@@ -137,7 +141,9 @@ class Episode:
 
     def grade(self) -> Grade:
         """Grade the work as it stands, and let the episode go on. Our fault raises `HostError`."""
-        self.last_grade = self._task_set.steps_of(self.task).grade(self.vm, self.progress.earned)
+        steps = self._task_set.steps_of(self.task, self._standby)
+        self.last_grade = steps.grade(self.vm, self.progress.earned)
+        self._expect_grading()
         return self.last_grade
 
     def snapshot(
@@ -175,12 +181,27 @@ class Episode:
             vm.close()
         self._end(keep_checkpoint=True, wait=True)
 
+    def _grade_for_good(self, grade: Callable[[], Grade]) -> Grade:
+        vm = self.vm
+        vm.is_finished = True
+        try:
+            return grade()
+        except BaseException:
+            # After Ctrl-C or an error in the user's own code, the episode can go on.
+            vm.is_finished = False
+            raise
+
+    def _expect_grading(self) -> None:
+        """Have the VMs that will be needed next restored, while the model thinks."""
+        if self._standby and self.is_running and not self.vm.is_finished:
+            self._standby.prepare(spec_of(self.task).at_step(len(self.progress.earned)), self.vm)
+
     def _is_at_last_step(self) -> bool:
         return len(self.progress.earned) + 1 == spec_of(self.task).step_count
 
     def _submit_step(self, progress: Progress) -> tuple[Progress, Grade | None]:
         """Go on to the task's next step. If the episode ends instead, also return its grade."""
-        steps = self._task_set.steps_of(self.task)
+        steps = self._task_set.steps_of(self.task, self._standby)
         self.last_grade, goes_on = steps.submit(self.vm, progress.earned)
         if not goes_on:
             return progress, self.last_grade
@@ -212,10 +233,13 @@ class Episode:
         """Record a step that has been taken, and see to the checkpoints."""
         if self._checkpoints and not terminated:
             progress = _with_info(progress, checkpoint=self._checkpoints.report())
-        self.progress = progress
+        before, self.progress = self.progress, progress
         if terminated or progress.info.env_error:
             self._end(keep_checkpoint=progress.info.env_error)
-        elif self._checkpoints_itself:
+            return
+        if progress.earned != before.earned:
+            self._expect_grading()
+        if self._checkpoints_itself:
             self.checkpoint_if_due()
 
     def _end(self, *, keep_checkpoint: bool, wait: bool = False) -> None:

@@ -14,7 +14,7 @@ from agentenv_gym.tasks.task import spec_of
 
 
 class EpisodeRunner:
-    """Owns the current episode of one env, and the standby VM for its next.
+    """Owns the current episode of one env, and its standby VMs.
 
     If a new episode cannot be started, the current one goes on.
 
@@ -26,12 +26,17 @@ class EpisodeRunner:
     def __init__(self, task_set: TaskSet, episode: Episode | None = None) -> None:
         self.task_set, self.episode = task_set, episode
         self.checkpoints_itself = True
-        self._standby = Standby(task_set.templates)
+        self._standby = Standby(task_set.templates, runs_tests=not task_set.reward_fn)
         self._is_closed = False
 
     @property
     def sandbox(self) -> Sandbox | None:
         return self.episode.sandbox if self.episode else None
+
+    @property
+    def is_prefetching(self) -> bool:
+        """Whether a standby VM has yet to be restored or warmed up."""
+        return self._standby.has_work
 
     def start(self, task: Task, next_task: Task) -> Episode:
         """Begin a task. A standby VM is prepared for `next_task`, which is only a prediction."""
@@ -39,7 +44,7 @@ class EpisodeRunner:
         with metrics.timing("reset"):
             self.task_set.prepare_grader(task)
             vm = self._standby.start(spec_of(task))
-            self._standby.expect(spec_of(next_task), vm)
+            self._standby.expect(spec_of(next_task))
             return self._begin(Progress(task.instruction, Info(task.id)), vm)
 
     def resume(self, saved: Bundle) -> Episode:
@@ -71,7 +76,7 @@ class EpisodeRunner:
     def _begin(self, progress: Progress, vm: ManagedVm) -> Episode:
         old = self.episode
         self.episode = Episode(
-            self.task_set, progress, vm, checkpoints_itself=self.checkpoints_itself
+            self.task_set, progress, vm, self._standby, checkpoints_itself=self.checkpoints_itself
         )
         if old and (old_vm := old.abandon()):
             self._standby.change_over(old_vm, vm)

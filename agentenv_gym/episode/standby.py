@@ -1,11 +1,12 @@
-"""Cheap resets: the next VM is restored while the model thinks, and the last one ends later."""
+"""Short waits: the VMs for grading and for the next reset are restored while the model thinks."""
 
 import logging
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, wait
+from collections.abc import Iterable
 from functools import partial
 
+from agentenv_gym.episode import warm_up
+from agentenv_gym.episode.spare import Spare
 from agentenv_gym.errors import AgentEnvError
 from agentenv_gym.host import metrics
 from agentenv_gym.sandbox.managed_vm import ManagedVm
@@ -14,44 +15,70 @@ from agentenv_gym.tasks.templates import Templates
 
 logger = logging.getLogger(__name__)
 
-_CLOSE_SECONDS = 3.0
-
 
 class Standby:
-    """Supplies one env with VMs, and keeps one ready for the task that its next reset should pick.
+    """Supplies one env with VMs. It keeps one ready for a separate grader, and one for a reset.
 
-    A standby VM is the same as one from a cold start, and has run nothing. If a reset picks an
-    unexpected task, standbys stop until the next task is predictable again.
+    Their containers are the same as after a cold start, and have run nothing. If a reset picks an
+    unexpected task, the standbys for resets stop until the next task is predictable again.
     """
 
-    def __init__(self, templates: Templates) -> None:
-        self._templates = templates
+    def __init__(self, templates: Templates, runs_tests: bool) -> None:
+        """`runs_tests` is false if a function of the user's replaces the tasks' graders."""
+        self._templates, self._runs_tests = templates, runs_tests
         self._expected: TaskSpec | None = None
         self._was_predicted = True
-        self._spare: Future[ManagedVm | None] | None = None
+        self._for_reset: Spare | None = None
+        self._for_grader: Spare | None = None
         self._closing_threads: list[threading.Thread] = []
 
-    def __reduce__(self) -> tuple[type["Standby"], tuple[Templates]]:
-        """Leave the VM out of a pickle."""
-        return Standby, (self._templates,)
+    def __reduce__(self) -> tuple[type["Standby"], tuple[Templates, bool]]:
+        """Leave the VMs out of a pickle."""
+        return Standby, (self._templates, self._runs_tests)
+
+    @property
+    def has_work(self) -> bool:
+        return any(spare.has_work for spare in self._spares())
 
     def start(self, task: TaskSpec) -> ManagedVm:
         """Hand over the standby VM if it is for this task and still works, or else start a VM."""
         self._was_predicted = self._expected in (None, task)
-        if self._was_predicted and (vm := self._take()):
+        spare, self._for_reset = self._for_reset, None
+        if spare and self._was_predicted and (vm := spare.take()):
             metrics.count("standby_hits")
             return vm
-        self._drop()
+        if spare:
+            spare.close()
         metrics.count("standby_misses")
         return self._templates.start(task)
 
-    def expect(self, task: TaskSpec, current: ManagedVm) -> None:
-        """Note the next task, and have a VM restored for it once `current` is idle."""
+    def expect(self, task: TaskSpec) -> None:
+        """Note the task that the next reset should pick."""
         self._expected = task
         if self._was_predicted and self._templates.settings.standby:
-            self._spare = Future()
-            restore = partial(self._templates.start_standby, task)
-            current.when_idle(partial(_fulfil, self._spare, restore))
+            self._for_reset = self._spare(task, warm_up.for_policy(task), is_grader=False)
+
+    def prepare(self, step: TaskSpec, current: ManagedVm) -> None:
+        """While `current` is idle, prepare the VM that will grade a step, and the next reset's."""
+        if self._for_grader and self._for_grader.task != step:
+            self._for_grader.close()
+            self._for_grader = None
+        is_needed = self._runs_tests and step.config.verifier.is_separate
+        if is_needed and self._templates.settings.standby and not self._for_grader:
+            self._for_grader = self._spare(step, warm_up.for_grader(step), is_grader=True)
+        current.prefetch(self._spares())
+
+    def take_grader(self, step: TaskSpec) -> ManagedVm | None:
+        """Return the VM that was prepared to grade a step, if there is one and it wakes."""
+        spare = self._for_grader
+        if not (spare and spare.task == step):
+            return None
+        self._for_grader = None
+        if (vm := spare.take()) and not _wake(vm):
+            # It has had nothing from the policy yet, so its failure must not cost the reward.
+            vm.close()
+            return None
+        return vm
 
     def change_over(self, old: ManagedVm, new: ManagedVm) -> None:
         """Refuse further use of `old`. Another thread wakes `new`, and then ends the old VMM."""
@@ -61,48 +88,33 @@ class Standby:
         thread.start()
 
     def close(self) -> None:
-        if self._spare and not self._spare.cancel():
-            wait([self._spare], _CLOSE_SECONDS)
-        self._drop()
+        for spare in self._spares():
+            spare.close(wait=True)
         for thread in self._closing_threads:
             thread.join()
 
-    def _take(self) -> ManagedVm | None:
-        """Return the standby VM. One whose restore has begun is waited for."""
-        vm = self._spare.result() if self._spare and not self._spare.cancel() else None
-        if not (vm and vm.lifecycle.claim()):
-            return None
-        self._spare = None
-        return vm
+    def _spare(
+        self, task: TaskSpec, exercises: Iterable[warm_up.Exercise], *, is_grader: bool
+    ) -> Spare:
+        restore = partial(self._templates.start_standby, task, is_grader=is_grader)
+        return Spare(task, restore, exercises)
 
-    def _drop(self) -> None:
-        spare, self._spare = self._spare, None
-        if spare and not spare.cancel():
-            spare.add_done_callback(_close)
+    def _spares(self) -> list[Spare]:
+        return [spare for spare in (self._for_grader, self._for_reset) if spare]
 
 
-def _fulfil(spare: Future[ManagedVm | None], restore: Callable[[], ManagedVm | None]) -> None:
-    if spare.set_running_or_notify_cancel():
-        vm = None
-        try:
-            vm = restore()
-        except AgentEnvError as error:
-            # The reset will meet the same error, and report it.
-            logger.debug("No standby VM could be restored: %s", error)
-        finally:
-            spare.set_result(vm)
+def _wake(vm: ManagedVm) -> bool:
+    try:
+        vm.wake()
+    except AgentEnvError as error:
+        logger.debug("A VM did not wake: %s", error)
+        return False
+    return True
 
 
 def _change_over(old: ManagedVm, new: ManagedVm) -> None:
     try:
-        new.wake()
-    except AgentEnvError as error:
-        # The first step will meet the same error, and report it.
-        logger.debug("A new episode's VM did not wake: %s", error)
+        # If it fails, the first step will meet the same error, and report it.
+        _wake(new)
     finally:
         old.close()
-
-
-def _close(spare: Future[ManagedVm | None]) -> None:
-    if vm := spare.result():
-        vm.close()

@@ -2,11 +2,14 @@
 
 from functools import partial
 
+from agentenv_gym.episode.standby import Standby
 from agentenv_gym.errors import InvalidArgument, InvalidTask, suggest
+from agentenv_gym.sandbox.managed_vm import ManagedVm
 from agentenv_gym.sandbox.templates import proxy
 from agentenv_gym.settings import Settings
-from agentenv_gym.tasks import Task, screening
+from agentenv_gym.tasks import Grade, Task, screening
 from agentenv_gym.tasks.format.in_memory import InMemoryFolder
+from agentenv_gym.tasks.format.spec import TaskSpec
 from agentenv_gym.tasks.graders import Graders
 from agentenv_gym.tasks.grading.grader import RewardFn, grade_with
 from agentenv_gym.tasks.grading.steps import Steps
@@ -82,10 +85,14 @@ class TaskSet:
             for step in spec_of(task).each_step():
                 self._graders.of(step)
 
-    def steps_of(self, task: Task) -> Steps:
+    def steps_of(self, task: Task, standby: Standby | None) -> Steps:
         """Return what grades a task's steps: its own tests, or else the user's function."""
+
+        def run_tests(step: TaskSpec, vm: ManagedVm) -> Grade:
+            return self._graders.grade(step, vm, standby.take_grader if standby else None)
+
         if not (reward_fn := self.reward_fn):
-            return Steps(spec_of(task), self.templates, self._graders.grade)
+            return Steps(spec_of(task), self.templates, run_tests)
         return Steps(
             spec_of(task),
             self.templates,

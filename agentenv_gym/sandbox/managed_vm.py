@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from functools import partial
@@ -27,13 +27,21 @@ class ManagedVm:
     """A VM that can be snapshotted and forked, and that is paused and suspended while it is idle.
 
     `Sandbox` is its public face. Tasks and episodes use this class, which can do more.
+
+    Attributes:
+        is_finished: Set this once no more calls are expected, to speed up `fork_with`.
     """
 
     def __init__(
-        self, origin: Origin, node: NodeSettings, settings: VmSettings, *, is_standby: bool = False
+        self,
+        origin: Origin | Machine,
+        node: NodeSettings,
+        settings: VmSettings,
+        *,
+        is_standby: bool = False,
     ) -> None:
         """Restore a VM from a template or a saved VM."""
-        self.node, self.settings = node, settings
+        self.node, self.settings, self.is_finished = node, settings, False
         self.lifecycle = Lifecycle(origin, node, settings, is_standby=is_standby)
         timers.watch(self.lifecycle)
 
@@ -108,13 +116,19 @@ class ManagedVm:
         return started
 
     def fork_with(self, settings: VmSettings) -> "ManagedVm":
-        """Start one copy with other settings, such as a grader's network."""
+        """Start one copy with other settings, such as a grader's network.
+
+        A finished VM gives the copy its own VMM, which is warm, and is left suspended.
+        """
+        can_hand_over = self.is_finished and settings == self.settings
+        if can_hand_over and (machine := self.lifecycle.hand_over()):
+            return ManagedVm(machine, self.node, settings)
         with self.lifecycle.saved() as bundle:
             return ManagedVm(bundle, self.node, settings)
 
-    def when_idle(self, job: Callable[[], None]) -> None:
-        """Run a job once, when this VM is idle and the node has memory and a CPU to spare."""
-        timers.when_idle(self.lifecycle, job)
+    def prefetch(self, work: Sequence[timers.Prefetch]) -> None:
+        """Have this work done, in turns, while this VM is idle. It replaces any earlier work."""
+        timers.prefetch(self.lifecycle, work)
 
     def close(self) -> None:
         self.lifecycle.close()

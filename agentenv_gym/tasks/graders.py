@@ -1,5 +1,8 @@
 """Picking each task's grader."""
 
+from collections.abc import Callable
+from functools import partial
+
 from agentenv_gym.sandbox.managed_vm import ManagedVm
 from agentenv_gym.tasks.format.spec import TaskSpec
 from agentenv_gym.tasks.grade import Grade
@@ -10,6 +13,8 @@ from agentenv_gym.tasks.swe.grader import SweGrader, is_imported
 from agentenv_gym.tasks.templates import Templates
 
 AnyGrader = Grader | GuardedGrader
+TakeStandby = Callable[[TaskSpec], ManagedVm | None]
+"""Returns a separate grader's VM, if one has been restored ahead. The caller must close it."""
 
 
 class Graders:
@@ -23,7 +28,11 @@ class Graders:
     def __reduce__(self) -> tuple[type["Graders"], tuple[Templates]]:
         return Graders, (self._templates,)
 
-    def grade(self, task: TaskSpec, vm: ManagedVm) -> Grade:
+    def grade(
+        self, task: TaskSpec, vm: ManagedVm, take_standby: TakeStandby | None = None
+    ) -> Grade:
+        if take_standby and task.config.verifier.is_separate:
+            return self.plain(task).grade(vm, partial(take_standby, task))
         return self.of(task).grade(vm)
 
     def of(self, task: TaskSpec) -> AnyGrader:

@@ -37,11 +37,12 @@ class Templates:
         with blaming_the_task(task):
             return ManagedVm(self.template(task), self._node, self._policy_settings(task))
 
-    def start_standby(self, task: TaskSpec) -> ManagedVm | None:
+    def start_standby(self, task: TaskSpec, *, is_grader: bool) -> ManagedVm | None:
         """Restore a VM that may never be used, if its template exists. Nothing is built for it."""
-        if not (template := self.template(task)).exists():
+        if not (template := self._find(task, is_grader=is_grader)[0]).exists():
             return None
-        return ManagedVm(template, self._node, self._policy_settings(task), is_standby=True)
+        settings = self.grader_settings(task) if is_grader else self._policy_settings(task)
+        return ManagedVm(template, self._node, settings, is_standby=True)
 
     def resume(self, task: TaskSpec, saved: Bundle) -> ManagedVm:
         """Start the policy's VM from a snapshot that was taken during the task."""

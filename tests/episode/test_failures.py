@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from agentenv_gym import GuestError, HostError, Sandbox
+from agentenv_gym.env.shell_env import runner_of
 from agentenv_gym.guest import framing
 from agentenv_gym.guest import protocol as wire
 from agentenv_gym.host import event_loop
@@ -85,6 +86,7 @@ def test_a_stopped_vmm_is_ours(env, monkeypatch):
 
 
 def test_a_killed_graders_vm_is_ours(env, monkeypatch):
+    runner_of(env.unwrapped)._standby.close()
     start = task_set_of(env).templates.start_grader
 
     def start_and_kill(task):

@@ -7,7 +7,7 @@ import stat
 import time
 from dataclasses import astuple
 
-from agentenv_gym.guest import parts
+from agentenv_gym.guest import framing, parts
 from agentenv_gym.guest import protocol as wire
 from agentenv_gym.guest.output import Capture
 from tests.stand_in.shell import Shell, TimeIsUp
@@ -64,6 +64,10 @@ class Guest:
                         del self.files[self.absolute(posixpath.join(top, name))]
             case wire.Wake() | wire.Mount() | wire.Limit() | wire.MakeFolder() | wire.SetAside():
                 pass
+            case wire.InService(_, frame):
+                # It has no container to be warmed up in, and only lets a template pretend to one.
+                if not isinstance(framing.decode(frame), wire.Mount | wire.Configure):
+                    return wire.Failure(errno.ESRCH, "there is no such service")
             case wire.SaveBaseline():
                 pass
             case wire.Hold() | wire.Cancel():

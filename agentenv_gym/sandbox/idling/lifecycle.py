@@ -41,9 +41,17 @@ class Lifecycle:
     """
 
     def __init__(
-        self, origin: Origin, node: NodeSettings, settings: VmSettings, *, is_standby: bool = False
+        self,
+        origin: Origin | Machine,
+        node: NodeSettings,
+        settings: VmSettings,
+        *,
+        is_standby: bool = False,
     ) -> None:
-        """Start a VM. A standby is paused at once, and waits for `claim`."""
+        """Start a VM, or take over a machine from `hand_over`.
+
+        A standby is paused at once, and waits for `claim`.
+        """
         self.node, self.settings = node, settings
         self._cache, self._owner = Cache.of(node), os.getpid()
         self._vm_lock, self._state_lock = threading.RLock(), threading.RLock()
@@ -55,7 +63,11 @@ class Lifecycle:
         self._remove_row = weakref.finalize(self, self.row.remove)
         with ExitStack() as undo:
             undo.callback(self._remove_row)
-            self._machine = self._restore(origin, is_spare=is_standby)
+            self._machine = (
+                origin
+                if isinstance(origin, Machine)
+                else self._restore(origin, is_spare=is_standby)
+            )
             if is_standby:
                 self._machine.pause()
             self._move_to(State.STANDBY if is_standby else State.RUNNING)
@@ -91,8 +103,8 @@ class Lifecycle:
             machine = self._machine_if_awake()
             yield machine or await event_loop.in_thread(self._awake_machine, Pool.STATE_CHANGES)
 
-    def decline_eviction(self) -> None:
-        """Count as just used, so that the memory budget turns to other sandboxes first."""
+    def touch(self) -> None:
+        """Count as just used, so that the timers and the memory budget turn to others first."""
         self._note_use()
 
     @contextmanager
@@ -117,6 +129,16 @@ class Lifecycle:
                 bundle = self._save(folder, labels, attachments)
             yield bundle
 
+    @contextmanager
+    def warming_up(self) -> Iterator[Machine]:
+        """Yield a standby's machine, awake. It is paused again afterwards, and stays a standby."""
+        with self._holding_the_vm():
+            self._machine.wake()
+            try:
+                yield self._machine
+            finally:
+                self._machine.pause()
+
     def claim(self) -> bool:
         """Make a standby an ordinary paused sandbox. Return False if it has ended meanwhile."""
         with self._vm_lock:
@@ -137,19 +159,22 @@ class Lifecycle:
 
     def suspend(self) -> None:
         """Save the VM and end its VMM, unless a call needs it. If saving fails, the VM runs on."""
-        with self._holding_the_vm(), host_errors("suspend a VM"), ExitStack() as undo:
-            if self._state is State.SUSPENDED or self._uses:
-                return
-            folder = scratch.new_folder(self._cache.scratch_root, "suspended")
-            discard = weakref.finalize(self, scratch.remove_own, folder)
-            undo.callback(self._resume)
-            undo.callback(discard)
-            self._suspension = _Suspension(self._machine.save(folder), discard)
-            with interrupts.deferred():
-                self._machine.close()
-                self._move_to(State.SUSPENDED)
-                undo.pop_all()
-            self._drop_page_cache(partial(blobs.uncache, folder))
+        with self._holding_the_vm():
+            if self._state is not State.SUSPENDED and not self._uses:
+                folder = self._suspend(self._machine.close)
+                self._drop_page_cache(partial(blobs.uncache, folder))
+
+    def hand_over(self) -> Machine | None:
+        """Suspend the sandbox, but return its machine, awake, in place of ending it.
+
+        The machine is then a fork that took no restore. There is none while a call needs it.
+        """
+        with self._holding_the_vm():
+            self._wake()
+            if self._uses:
+                return None
+            self._suspend(self._machine.wake)
+            return self._machine
 
     def retire(self) -> None:
         """Refuse all further use, but leave ending the VMM, which takes a while, to `close`."""
@@ -224,6 +249,20 @@ class Lifecycle:
                 self._machine.wake()
         return bundle
 
+    def _suspend(self, release_machine: Callable[[], None]) -> Path:
+        """Save the VM, let go of its machine, and return the snapshot's folder."""
+        with host_errors("suspend a VM"), ExitStack() as undo:
+            folder = scratch.new_folder(self._cache.scratch_root, "suspended")
+            discard = weakref.finalize(self, scratch.remove_own, folder)
+            undo.callback(self._resume)
+            undo.callback(discard)
+            self._suspension = _Suspension(self._machine.save(folder), discard)
+            with interrupts.deferred():
+                release_machine()
+                self._move_to(State.SUSPENDED)
+                undo.pop_all()
+        return folder
+
     def _note_failure(self) -> None:
         if self._machine.has_failed:
             with self._state_lock:
@@ -268,13 +307,15 @@ class Lifecycle:
     def _leave_suspension(self) -> None:
         """Restore the suspended VM. If that fails it stays suspended, and can be tried again."""
         assert self._suspension
-        bundle, discard = self._suspension
+        (bundle, discard), earlier = self._suspension, self._machine
         try:
             with metrics.timing("wake"):
                 self._machine = self._restore(bundle, is_spare=False)
             self._move_to(State.RUNNING)
         except BaseException:
-            self._machine.close()
+            # The earlier machine has ended, or has been handed over.
+            if self._machine is not earlier:
+                self._machine.close()
             self._move_to(State.SUSPENDED)
             raise
         self._suspension = None

@@ -6,7 +6,8 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import psutil
 
@@ -21,9 +22,22 @@ from agentenv_gym.sandbox.vm.machine import Machine
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
-_IDLE_BEFORE_JOB_SECONDS = 0.05
+_IDLE_BEFORE_PREFETCH_SECONDS = 0.05
 _REPORT_SECONDS = 1.0
 _RETRY_IF_IN_USE_SECONDS, _RETRY_AFTER_ERROR_SECONDS = 0.5, 10.0
+
+
+class Prefetch(Protocol):
+    """Work that is done ahead of a sandbox's needs, in short stages, so that it can give way."""
+
+    has_work: bool
+    stages_done: int
+
+    def advance(self) -> None:
+        """Do the next stage."""
+
+    def keep(self) -> None:
+        """Note that the sandbox is still in use, so that what was prefetched is kept."""
 
 
 class _IdlePeriod:
@@ -67,7 +81,7 @@ class _IdlePeriod:
         if sandbox.state is State.STANDBY:
             sandbox.close()
         elif is_evicted and is_running and machine.guest.has_commands():
-            sandbox.decline_eviction()
+            sandbox.touch()
         elif is_evicted or sandbox.state is State.PAUSED:
             sandbox.suspend()
         elif is_running and self._probe.has_settled(machine):
@@ -85,11 +99,11 @@ class _Timers:
 
     def __init__(self) -> None:
         self._periods = weakref.WeakKeyDictionary[Lifecycle, _IdlePeriod]()
-        self._jobs = weakref.WeakKeyDictionary[Lifecycle, Callable[[], None]]()
+        self._prefetches = weakref.WeakKeyDictionary[Lifecycle, Sequence[Prefetch]]()
         self._lock = threading.Lock()
         self._is_running = False
         self._reported = time.monotonic()
-        self._job_thread: threading.Thread | None = None
+        self._prefetcher: threading.Thread | None = None
 
     def watch(self, sandbox: Lifecycle) -> None:
         with self._lock:
@@ -98,8 +112,9 @@ class _Timers:
                 threading.Thread(target=self._run, name="agentenv-timers", daemon=True).start()
                 self._is_running = True
 
-    def when_idle(self, sandbox: Lifecycle, job: Callable[[], None]) -> None:
-        self._jobs[sandbox] = job
+    def prefetch(self, sandbox: Lifecycle, work: Sequence[Prefetch]) -> None:
+        with self._lock:
+            self._prefetches[sandbox] = work
 
     def _run(self) -> None:
         while self._tick():
@@ -115,7 +130,8 @@ class _Timers:
         now = time.monotonic()
         for sandbox in sandboxes:
             self._wind_down_if_due(sandbox, now, sandbox.row.name in evicted)
-        self._start_a_job(sandboxes, now)
+        if not (self._prefetcher and self._prefetcher.is_alive()) and self._due_prefetch():
+            self._prefetcher = _start_thread("prefetch", self._prefetch_while_idle)
         if now - self._reported > _REPORT_SECONDS:
             self._report(sandboxes, now)
         return bool(sandboxes)
@@ -126,17 +142,27 @@ class _Timers:
             return
         if period.since != sandbox.last_used:
             period = self._periods[sandbox] = _IdlePeriod(sandbox)
+            for each in self._prefetches.get(sandbox, ()):
+                each.keep()
         if period.is_due(sandbox.state, now, is_evicted=is_evicted):
             # A guest may be slow to answer, and must not hold up the timers of the others.
             period.thread = _start_thread("wind-down", period.wind_down, sandbox, is_evicted)
 
-    def _start_a_job(self, sandboxes: list[Lifecycle], now: float) -> None:
-        if self._job_thread and self._job_thread.is_alive():
-            return
-        moment = now - _IDLE_BEFORE_JOB_SECONDS
-        first = next((x for x in sandboxes if x in self._jobs and x.is_idle_since(moment)), None)
-        if first and cpu.has_idle_cpu() and memory_budget.has_room_to_spare(first.node):
-            self._job_thread = _start_thread("idle-job", self._jobs.pop(first))
+    def _prefetch_while_idle(self) -> None:
+        while work := self._due_prefetch():
+            work.advance()
+
+    def _due_prefetch(self) -> Prefetch | None:
+        """Return the work whose turn it is in an idle sandbox, if the node has room to spare."""
+        moment = time.monotonic() - _IDLE_BEFORE_PREFETCH_SECONDS
+        with self._lock:
+            waiting = list(self._prefetches.items())
+        for sandbox, works in waiting:
+            left = [each for each in works if each.has_work]
+            if left and sandbox.state is not State.CLOSED and sandbox.is_idle_since(moment):
+                has_room = cpu.has_idle_cpu() and memory_budget.has_room_to_spare(sandbox.node)
+                return min(left, key=lambda work: work.stages_done) if has_room else None
+        return None
 
     def _report(self, sandboxes: list[Lifecycle], now: float) -> None:
         """Publish this process's statistics, and hold its nodes to their memory budgets."""
@@ -157,9 +183,9 @@ def watch(sandbox: Lifecycle) -> None:
     _timers_by_pid.setdefault(os.getpid(), _Timers()).watch(sandbox)
 
 
-def when_idle(sandbox: Lifecycle, job: Callable[[], None]) -> None:
-    """Run a job once, when a watched sandbox is idle and the node has memory and a CPU to spare."""
-    _timers_by_pid[os.getpid()].when_idle(sandbox, job)
+def prefetch(sandbox: Lifecycle, work: Sequence[Prefetch]) -> None:
+    """Have work done while a watched sandbox is idle, and the node has room to spare."""
+    _timers_by_pid[os.getpid()].prefetch(sandbox, work)
 
 
 def _start_thread(name: str, target: Callable[..., None], *args: object) -> threading.Thread | None:

@@ -12,6 +12,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from agentenv_gym.guest.constants import WARM_UP
 from agentenv_gym.host import progress
 from agentenv_gym.images.catalog import ImageSource
 from agentenv_gym.images.image import DRIVE_BYTES, Image, InvalidImage, Startup
@@ -26,7 +27,7 @@ from agentenv_gym.sandbox.templates.startup import (
     start_shell,
 )
 from agentenv_gym.sandbox.vm.bundle import TEMPLATES, Bundle, Manifest, Origin
-from agentenv_gym.sandbox.vm.client import GuestClient
+from agentenv_gym.sandbox.vm.client import ContainerOptions, GuestClient
 from agentenv_gym.sandbox.vm.machine import Machine
 from agentenv_gym.settings import NodeSettings, VmSettings
 from agentenv_gym.storage.formats import sparse
@@ -45,13 +46,15 @@ Prepare = Callable[[GuestClient, Startup], None]
 IMAGE_LABEL = "image"
 """The label with the keys of a template's images, separated by spaces."""
 
-RECIPE_VERSION = 4
+RECIPE_VERSION = 5
 """Part of every template's key. Raise it when the host's code prepares any template differently,
 here or in `tasks.recipe`. Otherwise stores go on serving what the old code prepared."""
 
 # What this reads stays in the guest's page cache, which all of a template's VMs share.
-_WARM_UP = b"ls -l / | cat | grep x | sed s/x/y/; git --version; python3 -I -c 'import json, re'"
-_WARM_UP_SECONDS = 120.0
+_COMMON_PROGRAMS = (
+    b"ls -l / | cat | grep x | sed s/x/y/; git --version; python3 -I -c 'import json, re'"
+)
+_COMMAND_SECONDS = 120.0
 
 
 def started_template(
@@ -154,12 +157,19 @@ def _mounted(
             with blaming_the_image("start"):
                 containers.mount(guest)
                 guest.configure(workdir=startup.workdir, env=startup.env, user=startup.user)
-                guest.run_in_shell(_WARM_UP, _WARM_UP_SECONDS, 0)
-                # This replaces the shell, so that the warm-up leaves no trace in it.
+                guest.run_in_shell(_COMMON_PROGRAMS, _COMMAND_SECONDS, 0)
+                # This replaces the shell, so that those programs leave no trace in it.
                 guest.configure()
+                _add_warm_up_container(guest.service(WARM_UP), startup)
             return save(node, settings, machine, folder, _labels(image, containers))
 
-    return _template(node, [parent.key, image.key, containers.inputs, _WARM_UP], build)
+    return _template(node, [parent.key, image.key, containers.inputs, _COMMON_PROGRAMS], build)
+
+
+def _add_warm_up_container(container: GuestClient, startup: Startup) -> None:
+    """Start the container that standbys are warmed up in. It has a shell, and no network."""
+    container.mount_image(ContainerOptions(network_of=WARM_UP))
+    container.configure(workdir="/warm-up", env=startup.env)
 
 
 def _labels(image: ImageSource, containers: Containers) -> dict[str, str]:
@@ -182,7 +192,7 @@ def save(
         return bundle.manifest
     machine.close()
     with closing(Machine.restore(bundle, node, settings)) as trial:
-        trial.guest.run_in_shell(b"ls", _WARM_UP_SECONDS, 0)
+        trial.guest.run_in_shell(b"ls", _COMMAND_SECONDS, 0)
         return bundle.manifest.model_copy(update={"hot": trial.touched()})
 
 

@@ -24,7 +24,7 @@ class LimitWatch:
 
     def __init__(self, machine: Machine, task: TaskSpec, settings: VmSettings) -> None:
         self._machine, self._task, self._settings = machine, task, settings
-        self._before = machine.guest.counters()
+        self._before, self._names_before = machine.guest.counters(), machine.refused_names()
 
     def explain(self, grade: Grade) -> Grade:
         """Warn of the limits that a grade below 1 met. For a 0, put them in its `error` too."""
@@ -56,7 +56,8 @@ class LimitWatch:
             return True
         if not networks.settings_for(self._task, self._settings, "grader").is_online:
             return after.sent_packets > before.sent_packets
-        return after.rejected_packets > before.rejected_packets or self._machine.refused_names() > 0
+        was_refused_a_name = self._machine.refused_names() > self._names_before
+        return was_refused_a_name or after.rejected_packets > before.rejected_packets
 
 
 def warn_if_locked_out(task: TaskSpec, grade: Grade) -> None:

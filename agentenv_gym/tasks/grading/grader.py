@@ -67,12 +67,15 @@ class Grader:
             self._verifier.is_separate if is_asked is None else is_asked
         )
 
-    def grade(self, vm: ManagedVm) -> Grade:
+    def grade(
+        self, vm: ManagedVm, take_standby: Callable[[], ManagedVm | None] = lambda: None
+    ) -> Grade:
+        """Run the tests. A separate grader uses the VM from `take_standby`, if there is one."""
         try:
             if not self._verifier.is_separate:
                 return self._grade_in_a_fork(vm)
             with self.collected(vm) as artifacts:
-                return self.judge(artifacts)
+                return self.judge(artifacts, take_standby())
         except POLICY_FAULTS as error:
             return failed(error)
 
@@ -94,9 +97,9 @@ class Grader:
                         guest.freeze()
             yield artifacts
 
-    def judge(self, artifacts: Artifacts) -> Grade:
+    def judge(self, artifacts: Artifacts, standby: ManagedVm | None = None) -> Grade:
         """Run the tests in a fresh VM, which gets nothing from the policy but the artifacts."""
-        with self.templates.start_grader(self.task) as grader, grader.using() as machine:
+        with standby or self.templates.start_grader(self.task) as grader, grader.using() as machine:
             machine.guest.remove(LOGS)
             keeps_own = self.task.has_grader_image()
             artifacts.deliver(

@@ -39,7 +39,7 @@ class GuestClient:
         self.inspector = Inspector(host)
 
     def service(self, name: str) -> "GuestClient":
-        """Return the client of one of the VM's containers. Only the main one has a shell."""
+        """Return the client of one of the VM's containers. A service has no shell."""
         return self if name == MAIN else GuestClient(calls.ServiceHost(self._host, name))
 
     # Scripts

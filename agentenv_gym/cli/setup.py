@@ -21,7 +21,7 @@ def setup(
         typer.Option(help="Install this release.", show_default=release.DEFAULT_VERSION),
     ] = None,
     firecracker_sha256: Annotated[
-        str | None, typer.Option(help="The archive's checksum, in place of the published one.")
+        str | None, typer.Option(help="The archive's checksum, in place of the pinned one.")
     ] = None,
     firecracker_url: Annotated[
         str, typer.Option(help="Where the releases are, for a mirror.")

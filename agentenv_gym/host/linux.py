@@ -5,6 +5,7 @@ acts on the calling thread alone.
 """
 
 import ctypes
+import fcntl
 import os
 import struct
 
@@ -14,7 +15,8 @@ SYS_PIDFD_SEND_SIGNAL = 424
 _PR_SET_SECCOMP, _FILTER_MODE = 22, 2
 _PR_SET_NO_NEW_PRIVS = 38
 _SYS_FALLOCATE, _SYS_SCHED_SETATTR, _SYS_MEMFD_CREATE, _SYS_PIDFD_OPEN = 285, 314, 319, 434
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_GROW = 1033, 4
 # Its own size, policy, flags, nice, priority, runtime, deadline and period.
 _SCHED_ATTR = struct.Struct("IIQiIQQQ")
 # Classic BPF: an operation, where to jump if it holds and if it does not, and its operand.
@@ -34,7 +36,15 @@ def setns(descriptor: int, kind: int) -> None:
 
 
 def memfd_create(name: str) -> int:
-    return _check(_libc.syscall(_SYS_MEMFD_CREATE, name.encode(), _MFD_CLOEXEC))
+    return _check(
+        _libc.syscall(_SYS_MEMFD_CREATE, name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    )
+
+
+def fix_size(memfd: int, size: int) -> None:
+    """Give a file from `memfd_create` a size that no process can write past."""
+    os.ftruncate(memfd, size)
+    fcntl.fcntl(memfd, _F_ADD_SEALS, _F_SEAL_GROW)
 
 
 def pidfd_open(pid: int) -> int:

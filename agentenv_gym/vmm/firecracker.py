@@ -105,6 +105,8 @@ class _FirecrackerProcess(Vmm):
                 f"Firecracker's snapshots need exact sparse files, which {self._folder} lacks. "
                 "Set cache_dir to a folder on ext4, XFS or uncompressed btrfs."
             )
+        # Its snapshots are scratch files, which we read back at once and need not survive a crash.
+        self._no_sync = {"sync_snapshot_files": False} if release.can_skip_sync(program) else {}
         files = files | {name: self._folder / name for name in self._shape.drives}
         if user := jail.user_for(program):
             command, self._root = jail.prepare(program, user, self._folder, files, DISK)
@@ -157,7 +159,7 @@ class _FirecrackerProcess(Vmm):
     @contextmanager
     def saving(self, devices: Path) -> Iterator[Iterator[Piece]]:
         files = {"snapshot_path": _SAVED_DEVICES, "mem_file_path": _CHANGES}
-        self.request("PUT", "/snapshot/create", **files, snapshot_type="Diff")
+        self.request("PUT", "/snapshot/create", **files, **self._no_sync, snapshot_type="Diff")
         with self._open(_SAVED_DEVICES) as saved, self._open(_CHANGES) as changes:
             devices.write_bytes(saved.read())
             yield sparse.read_ranges(changes.fileno(), sparse.extents(changes.fileno()))

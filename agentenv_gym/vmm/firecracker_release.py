@@ -4,6 +4,7 @@ import functools
 import hashlib
 import http.client
 import io
+import logging
 import re
 import tarfile
 import urllib.request
@@ -15,10 +16,18 @@ from agentenv_gym.host import programs, progress
 from agentenv_gym.settings import NodeSettings
 from agentenv_gym.storage.local.cache import Cache
 
+logger = logging.getLogger(__name__)
+
 RELEASES = "https://github.com/firecracker-microvm/firecracker/releases"
 # Before 1.17, vsock hangs after a plain pause and resume.
 DEFAULT_VERSION = "1.17.0"
 _OLDEST_VERSION = (1, 17)
+# The SHA-256 of each release's archive for x86-64. A checksum from the same server as the archive
+# would only show that the download is whole.
+_PINNED_SHA256 = {
+    "v1.17.0": "06094a1108ae9e82aa4c23a775aa92758f53f1175d422270d9d6162cb9ade558",
+    "v1.18.0": "1ac8eec866dd5eea14efecf6323e22b23eea24054545338a5b34bc5bca6623cd",
+}
 _PROGRAMS = ("firecracker", "jailer")
 _PURPOSE = "install Firecracker"
 
@@ -53,6 +62,11 @@ def version(program: Path) -> str:
     return found[1]
 
 
+def can_skip_sync(program: Path) -> bool:
+    """Tell whether it knows `sync_snapshot_files`, which came late in the development of 1.17."""
+    return version(program) != "1.17.0-dev"
+
+
 @functools.cache
 def snapshot_format(program: Path) -> str:
     return programs.run([program, "--snapshot-version"], "run Firecracker").split()[0]
@@ -64,18 +78,21 @@ def install(
     sha256: str | None = None,
     releases_url: str = RELEASES,
 ) -> Path:
-    """Download a release, and check it against `sha256` or else the checksum published with it."""
+    """Download a release, and check it against `sha256`, or our pinned checksum, or its own."""
     if sha256 is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", sha256):
         raise InvalidArgument(f"a SHA-256 checksum has 64 hexadecimal digits, unlike {sha256!r}")
     tag = f"v{release.removeprefix('v')}"
     name = f"firecracker-{tag}-x86_64"
     url = f"{releases_url.rstrip('/')}/download/{tag}/{name}.tgz"
     with progress.working(f"Downloading Firecracker {tag}"):
-        expected = sha256 or _download(f"{url}.sha256.txt")[:64].decode(errors="replace")
+        expected = sha256 or _PINNED_SHA256.get(tag) or _published_sha256(url)
         archive = _download(url)
     actual = hashlib.sha256(archive).hexdigest()
     if actual != expected.lower():
-        raise SetupError(f"cannot {_PURPOSE}: the checksum of {url} is {actual}, not {expected}")
+        raise SetupError(
+            f"cannot {_PURPOSE}: the checksum of {url} is {actual}, not {expected}. If it is an "
+            "archive of your own, pass its checksum as --firecracker-sha256."
+        )
     target = _installed(node)
     with Cache(node.cache_dir).temporary_folder() as folder:
         for program in _PROGRAMS:
@@ -93,6 +110,15 @@ def install(
 
 def _installed(node: NodeSettings) -> Path:
     return node.cache_dir / "bin" / "firecracker"
+
+
+def _published_sha256(url: str) -> str:
+    logger.warning(
+        "No checksum is pinned for %s, so the one beside it is trusted. To pin one, pass "
+        "--firecracker-sha256.",
+        url,
+    )
+    return _download(f"{url}.sha256.txt")[:64].decode(errors="replace")
 
 
 def _download(url: str) -> bytes:

@@ -5,7 +5,7 @@ import socket
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -14,6 +14,7 @@ from agentenv_gym.errors import HostError
 from agentenv_gym.host import cgroups, children
 from agentenv_gym.network import Link
 from agentenv_gym.storage.formats.sparse import Piece
+from agentenv_gym.vmm.log import Log
 
 MAX_MORE_IMAGES = 12
 """Each drive takes one of the few interrupt lines that a microVM has."""
@@ -65,6 +66,7 @@ class Vmm(ABC):
     def __init__(self, folder: Path, shape: Shape) -> None:
         self._folder, self._shape = folder, shape
         self._resources = ExitStack()
+        self._log: Log | None = None
         self._process: subprocess.Popen[bytes]
 
     @abstractmethod
@@ -110,10 +112,9 @@ class Vmm(ABC):
 
     def log(self) -> str:
         """Return the end of what the VMM printed, which after a boot includes the console."""
-        # The log only adds detail to another error, and may not exist yet.
-        with suppress(OSError), (self._folder / "log").open("rb") as file:
-            file.seek(max(0, file.seek(0, 2) - 2000))
-            return file.read(2000).decode(errors="replace").strip()
+        # The log only adds detail to another error, and another thread may be closing it.
+        with suppress(OSError, ValueError):
+            return self._log.tail() if self._log else ""
         return ""
 
     def close(self) -> None:
@@ -139,10 +140,10 @@ class Vmm(ABC):
     ) -> None:
         memory, cpus = self._shape.memory_bytes + _SPARE_BYTES, self._shape.vcpus + _SPARE_CPUS
         limit = self._resources.enter_context(cgroups.limiting(memory, cpus, _SPARE_THREADS))
-        with (self._folder / "log").open("wb") as log:
-            self._process = children.spawn(
-                argv, cwd=self._folder, log=log, pass_fds=pass_fds, confine=confine
-            )
+        self._log = self._resources.enter_context(closing(Log()))
+        self._process = children.spawn(
+            argv, cwd=self._folder, log=self._log.file, pass_fds=pass_fds, confine=confine
+        )
         self._resources.callback(children.end, self._process)
         limit(self.pid)
 

@@ -1,12 +1,13 @@
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from agentenv_gym import Sandbox
 from agentenv_gym.host import cgroups, privileges
-from agentenv_gym.vmm import backend_name
-from tests.support import eventually, is_running, output, python, vmm_pid
+from agentenv_gym.vmm import backend_name, log
+from tests.support import eventually, is_running, machine_of, output, python, vmm_pid
 
 pytestmark = pytest.mark.conformance
 
@@ -68,3 +69,23 @@ def test_the_vmm_is_limited_by_a_cgroup_that_goes_with_it():
             if controller in cgroups.controllers(cgroups.home()):
                 assert (group / f"{controller}.max").read_text() == limit
     assert not group.exists()
+
+
+@pytest.mark.slow
+def test_a_guest_that_floods_its_console_fills_no_more_than_the_log_and_runs_on(monkeypatch):
+    with Sandbox(privileged=True):
+        monkeypatch.setattr(log, "MAX_BYTES", 4096)
+    with Sandbox(privileged=True) as box:
+        output(box, "mknod /tmp/console c 4 64; yes flood | head -c 20000 >/tmp/console")
+        assert os.stat(f"/proc/{vmm_pid(box)}/fd/1").st_size == 4096
+        assert output(box, "echo on") == "on\n"
+        # A restored QEMU drops its guest's console.
+        assert ("flood" in machine_of(box).vmm.log()) == (backend_name(box._vm.node) != "qemu")
+
+
+def test_the_log_refuses_what_does_not_fit_and_keeps_its_end():
+    full = log.Log()
+    flood = subprocess.run(["yes", "flood"], stdout=full.file, stderr=subprocess.DEVNULL)
+    assert flood.returncode and os.fstat(full.file.fileno()).st_size == log.MAX_BYTES
+    full.close()
+    assert full.tail().count("flood") > 300

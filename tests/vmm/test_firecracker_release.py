@@ -13,6 +13,8 @@ from agentenv_gym.settings import Settings
 from agentenv_gym.vmm import firecracker_release as release
 from agentenv_gym.vmm import jail
 
+PINNED = dict(release._PINNED_SHA256)
+
 
 def program(version):
     return f"#!/bin/sh\necho Firecracker v{version}\n".encode()
@@ -26,8 +28,9 @@ def settings(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def publish(tmp_path):
+def publish(tmp_path, monkeypatch):
     """Serve releases in upstream's layout. Returns the server's address and the archive's path."""
+    monkeypatch.setattr(release, "_PINNED_SHA256", {})
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
 
     def add(version):
@@ -65,6 +68,27 @@ def test_an_altered_archive_is_not_installed(settings, publish):
     with pytest.raises(SetupError, match="the checksum of"):
         release.install(settings, releases_url=url)
     assert release.locate(settings) is None
+
+
+def test_a_pinned_release_is_refused_although_its_published_checksum_matches(settings, publish):
+    url, _ = publish(release.DEFAULT_VERSION)
+    release._PINNED_SHA256.update(PINNED)
+    with pytest.raises(SetupError, match=f"not {PINNED['v' + release.DEFAULT_VERSION]}"):
+        release.install(settings, releases_url=url)
+    assert release.locate(settings) is None
+
+
+def test_a_release_that_is_not_pinned_is_installed_with_a_warning(settings, publish, caplog):
+    url, _ = publish("1.99.0")
+    assert release.version(release.install(settings, "1.99.0", releases_url=url)) == "1.99.0"
+    assert "No checksum is pinned" in caplog.text
+
+
+@pytest.mark.parametrize(("version", "can"), [("1.17.0-dev", 0), ("1.17.0", 1), ("1.19.0-dev", 1)])
+def test_only_a_version_that_knows_the_field_is_told_not_to_sync(tmp_path, version, can):
+    (path := tmp_path / "firecracker").write_bytes(program(version))
+    path.chmod(0o755)
+    assert release.can_skip_sync(path) == can
 
 
 def test_the_users_checksum_replaces_the_published_one(settings, publish):

@@ -6,12 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 
-import psutil
-
 from agentenv_gym.bench.floor import Floor
+from agentenv_gym.bench.player import busy_seconds
 from agentenv_gym.bench.session import Session
 from agentenv_gym.bench.subjects import FLOOR, OURS, PODMAN, TASK, Subject
-from agentenv_gym.cluster import ray_runtime
 from agentenv_gym.env import ShellEnv
 from agentenv_gym.errors import HostError
 from agentenv_gym.host import memory
@@ -26,6 +24,9 @@ _MIB = 1 << 20
 
 def throughput(session: Session) -> None:
     """Count steps of `ls` a second, and episodes of a reset, an `ls` and a graded submission."""
+    # Ray takes a while to import, and only this part needs it in this process.
+    from agentenv_gym.cluster import ray_runtime
+
     compared = session.scale.compared_envs
     with ray_runtime.running(), ExitStack() as lasting:
         envs = lasting.enter_context(_vector(session, compared))
@@ -68,12 +69,6 @@ def clones(session: Session) -> None:
         before = _held_by(floors)
         floors += [session.started(stack, FLOOR)[FLOOR] for _ in range(count)]
         session.figures.add("idle clone (MiB)", FLOOR, (_held_by(floors) - before) / count)
-
-
-def busy_seconds() -> float:
-    """Return the CPU time that the whole host has used."""
-    times = psutil.cpu_times()
-    return float(times.user + times.nice + times.system + times.irq + times.softirq)
 
 
 def _vector(session: Session, count: int) -> AgentVectorEnv:

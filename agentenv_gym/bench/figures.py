@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from agentenv_gym.bench.subjects import FLOOR, OURS, PODMAN, SWE_REX
+from agentenv_gym.bench.subjects import BASELINE, FLOOR, OURS, PODMAN, SWE_REX
 
 Key = tuple[str, str]
 """A measure, whose name ends with its unit, and a subject."""
@@ -34,7 +34,7 @@ class Figures:
     def summary(self) -> dict[str, dict[str, dict[str, float]]]:
         found: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
         for (measure, subject), values in self._samples.items():
-            p50, p99 = np.percentile(values, [50, 99]).round(2).tolist()
+            p50, p99 = np.percentile(values, [50, 99]).round(3).tolist()
             found[measure][subject] = {"p50": p50, "p99": p99, "count": len(values)}
         return dict(found)
 
@@ -91,6 +91,23 @@ def _growth(name: str, unit: str) -> Target:
 _COLD, _ECHO, _SNAPSHOT = "cold reset and ls (ms)", "step echo (ms)", "snapshot (ms)"
 
 TARGETS = (
+    _speed_up("wait for submit, after thinking", "thinking: wait for submit (ms)", BASELINE, 3),
+    _speed_up("wait in an episode, with thinking", "thinking: wait in all (ms)", BASELINE, 3),
+    Target(
+        f"episodes a second, no thinking: ours ÷ {BASELINE}",
+        ("no thinking: rate (episodes/s)", OURS),
+        ("no thinking: rate (episodes/s)", BASELINE),
+        "at least",
+        1.5,
+    ),
+    _speed_up("CPU time of --help", "CPU time of --help (ms)", BASELINE, 4),
+    Target(
+        f"reset with a standby and ls: {PODMAN} ÷ ours",
+        (_COLD, PODMAN),
+        ("reset with a standby and ls (ms)", OURS),
+        "at least",
+        8,
+    ),
     Target(
         f"reset with a standby: {PODMAN} ÷ ours",
         ("cold reset (ms)", PODMAN),
@@ -100,10 +117,11 @@ TARGETS = (
     ),
     _over_floor("cold reset and ls", _COLD, 1.25),
     _speed_up("cold reset and ls", _COLD, PODMAN, 1),
-    _speed_up("step echo", _ECHO, PODMAN, 25),
+    _speed_up("step echo", _ECHO, PODMAN, 50),
     _speed_up("step echo", _ECHO, SWE_REX, 25),
     _over_floor("step echo", _ECHO, 3),
     _over_floor("snapshot", _SNAPSHOT, 3),
+    _over_floor("fork of 1 and ls", "fork of 1 and ls, per child (ms)", 1.25),
     _speed_up("snapshot", _SNAPSHOT, PODMAN, 3),
     Target(
         "fork of 16 and ls, per child ÷ cold reset and ls",

@@ -1,14 +1,17 @@
 """How long one call takes. Subjects take turns, so that a host's slow spells hit them alike."""
 
+import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 
+from agentenv_gym.bench.floor import Floor
 from agentenv_gym.bench.session import Session
 from agentenv_gym.bench.subjects import FLOOR, OURS, PODMAN, SWE_REX, Ours, Subject
 from agentenv_gym.env.shell_env import runner_of
+from agentenv_gym.host import programs
 
 _STEPS_IN_A_TURN = 10
 _REST_SECONDS = 0.2
@@ -34,6 +37,7 @@ def restores(session: Session) -> None:
                 if number % (count // 8 + 1) == 0:
                     _time_fork(session, parent, count)
             _time_wakes(session, parent)
+            _time_bare_fork(session, cold[FLOOR])
 
 
 def back_to_back(session: Session) -> None:
@@ -75,6 +79,17 @@ def heavy_work(session: Session) -> None:
                     subject.step("for ((n = 0; n < 20000; n++)); do ((sum += n)); done; true")
 
 
+def start_up(session: Session) -> None:
+    """The CPU time that the command line takes to print its help."""
+    program = "from agentenv_gym.cli import main; main()"
+    for _ in range(session.scale.rounds):
+        for name, python in session.pythons.items():
+            before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+            programs.run([python, "-P", "-c", program, "--help"], f"run {name}")
+            used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+            session.figures.add("CPU time of --help (ms)", name, 1000 * used)
+
+
 def _time_start(
     session: Session, measure: str, name: str, subject: Subject, start: Callable[[], object]
 ) -> None:
@@ -100,3 +115,12 @@ def _time_fork(session: Session, parent: Ours, count: int) -> None:
         with timing(f"{measure}, per child"):
             children = [Ours(stack.enter_context(env)) for env in parent.env.fork(count)]
         list(pool.map(lambda child: child.step("ls"), children))
+
+
+def _time_bare_fork(session: Session, parent: Subject) -> None:
+    assert isinstance(parent, Floor)
+    timing = partial(session.figures.timing, subject=FLOOR)
+    with ExitStack() as stack, timing("fork of 1 and ls, per child"):
+        with timing("fork of 1, per child"):
+            child = stack.enter_context(closing(parent.fork()))
+        child.step("ls")

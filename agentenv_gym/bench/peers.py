@@ -17,7 +17,7 @@ from agentenv_gym.host import programs
 
 IMAGE = "localhost/bench"
 # podman's own limits are above what a container that it runs inside may allow.
-RUN = ["run", "--network=none", "--ulimit=nofile=1024", "--ulimit=nproc=1024", "--workdir=/opt"]
+RUN = ["run", "--network=none", "--ulimit=nofile=1024", "--ulimit=nproc=1024"]
 
 
 class PodmanStore:
@@ -51,34 +51,38 @@ class PodmanStore:
                 self.call("rmi", "--all", "--force")
 
     def call(self, *arguments: str) -> str:
-        done = subprocess.run(
-            [*self._command, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True
-        )
+        return self.pipe(*arguments).decode(errors="replace")
+
+    def pipe(self, *arguments: str, data: bytes = b"") -> bytes:
+        """Run podman with `data` as its input, and return its output."""
+        done = subprocess.run([*self._command, *arguments], input=data, capture_output=True)
         if done.returncode:
-            raise HostError(f"podman {arguments[0]} failed: {done.stderr.strip()}")
+            reason = done.stderr.decode(errors="replace").strip()
+            raise HostError(f"podman {arguments[0]} failed: {reason}")
         return done.stdout
 
 
 class Podman(Subject):
     """A podman container for each episode, in which a step is `podman exec`."""
 
-    def __init__(self, store: PodmanStore) -> None:
-        self._store, self._name = store, ""
+    def __init__(self, store: PodmanStore, image: str = IMAGE, workdir: str = "/opt") -> None:
+        self._store, self._image, self._workdir, self.name = store, image, workdir, ""
 
     def reset(self) -> None:
         self.close()
-        self._name = f"bench-{secrets.token_hex(6)}"
-        self._store.call(*RUN, "--detach", f"--name={self._name}", IMAGE, "sleep", "infinity")
+        self.name = f"bench-{secrets.token_hex(6)}"
+        options = "--detach", f"--name={self.name}", f"--workdir={self._workdir}"
+        self._store.call(*RUN, *options, self._image, "sleep", "infinity")
 
     def step(self, command: str) -> str:
-        return self._store.call("exec", self._name, "bash", "-c", command)
+        return self._store.call("exec", self.name, "bash", "-c", command)
 
     def snapshot(self) -> str:
         """Commit the container, which saves its files and no process."""
-        return self._store.call("commit", "--quiet", self._name)
+        return self._store.call("commit", "--quiet", self.name)
 
     def close(self) -> None:
-        name, self._name = self._name, ""
+        name, self.name = self.name, ""
         if name:
             self._store.call("rm", "--force", "--time=0", name)
 

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from agentenv_gym.bench.subjects import FLOOR, OURS, PODMAN, SWE_REX
+from agentenv_gym.bench.subjects import BASELINE, FLOOR, OURS, PODMAN, SWE_REX
 from agentenv_gym.errors import InvalidArgument, SetupError, host_errors
 
-_COLOURS = {OURS: "C0", FLOOR: "C7", PODMAN: "C1", SWE_REX: "C2"}
+_COLOURS = {OURS: "C0", FLOOR: "C7", PODMAN: "C1", SWE_REX: "C2", BASELINE: "C4"}
 _SUFFIXES = (".png", ".svg", ".pdf")
 
 

@@ -1,11 +1,12 @@
 """Setting up one run of the benchmark: its size, and the subjects that this host can offer."""
 
+import functools
 import os
 import platform
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -35,16 +36,33 @@ class Scale:
     compared_envs: int
     """How many envs and clones are set beside as many of the baselines."""
     seconds: float
+    tasks: int
+    """How many tasks the benchmark of episodes plays."""
+    thinking_seconds: float
 
 
-FULL = Scale(20, 200, forks=(1, 16, 100), envs=(1, 2, 4, 16, 160), compared_envs=16, seconds=3)
-QUICK = Scale(2, 3, forks=(1, 4), envs=(1, 2), compared_envs=2, seconds=0.2)
+FULL = Scale(
+    20,
+    200,
+    forks=(1, 16, 100),
+    envs=(1, 2, 4, 16, 160),
+    compared_envs=16,
+    seconds=3,
+    tasks=10,
+    thinking_seconds=2,
+)
+QUICK = Scale(
+    2, 3, forks=(1, 4), envs=(1, 2), compared_envs=2, seconds=0.2, tasks=2, thinking_seconds=0.2
+)
 
 
 class Session:
     """One run of the benchmark: its subjects, and the figures that have been measured so far.
 
     A peer that cannot run here is left out, and `absent` has the reason.
+
+    Attributes:
+        pythons: The interpreter of each installation of ours that is measured, by its subject.
     """
 
     def __init__(self, scale: Scale, config: Path | None, resources: ExitStack) -> None:
@@ -56,15 +74,19 @@ class Session:
             "max_steps": 1 << 30,
             "step_timeout": 600,
         }
+        self.pythons = {OURS: Path(sys.executable)}
+        self.podman: PodmanStore | None = None
         self._resources = resources
         with closing(self.ours(standby=False)) as first:
             task_set = runner_of(first.env).task_set
-        self._settings = task_set.settings
+        self.settings = task_set.settings
         template = task_set.templates.template(spec_of(task_set.find(TASK)))
-        folder = resources.enter_context(Cache.of(self._settings).temporary_folder())
+        folder = resources.enter_context(Cache.of(self.settings).temporary_folder())
+        # The floor's guest is booted only if a part needs it.
+        plain = functools.cache(functools.partial(PlainTemplate, self.settings, template, folder))
         self._makers: dict[str, Callable[[], Subject]] = {
-            OURS: partial(self.ours, standby=False),
-            FLOOR: partial(Floor, PlainTemplate(self._settings, template, folder)),
+            OURS: functools.partial(self.ours, standby=False),
+            FLOOR: lambda: Floor(plain()),
         }
         self._versions = {name: metadata.version(name) for name in (OURS, "gymnasium", "ray")}
 
@@ -72,10 +94,10 @@ class Session:
         """Add podman and SWE-ReX. podman gets our default image's files, or those of an archive."""
         try:
             version = programs.run([programs.require("podman", "compare with it"), "-v"], "run it")
-            files = root_files or default_image_files(Cache.of(self._settings))
-            store = self._resources.enter_context(PodmanStore.holding(files))
+            files = root_files or default_image_files(Cache.of(self.settings))
+            store = self.podman = self._resources.enter_context(PodmanStore.holding(files))
             self._makers[PODMAN], self._versions[PODMAN] = (
-                partial(Podman, store),
+                functools.partial(Podman, store),
                 version.split()[-1],
             )
         except SetupError as error:
@@ -99,13 +121,13 @@ class Session:
         return subjects
 
     def host(self) -> dict[str, object]:
-        backend = open_backend(self._settings).platform()
+        backend = open_backend(self.settings).platform()
         return {
             "cpu": cpu.model(),
             "cpus": os.cpu_count(),
             "memory_gib": round(memory.total_bytes() / (1 << 30), 1),
             "kernel": os.uname().release,
             "backend": f"{backend['backend']} {backend['vmm']}",
-            "guest": f"{self._settings.vcpus} vCPU, {self._settings.memory_mib} MiB",
+            "guest": f"{self.settings.vcpus} vCPU, {self.settings.memory_mib} MiB",
             "versions": {"python": platform.python_version(), **self._versions},
         }

@@ -8,9 +8,11 @@ from agentenv_gym.env.shell_env import runner_of
 from agentenv_gym.errors import HostError
 
 OURS, FLOOR, PODMAN, SWE_REX = "agentenv-gym", "bare VMM", "podman", "SWE-ReX"
+BASELINE = "baseline"
+"""Another installation of ours, such as an earlier release."""
 TASK = "count-errors"
 
-_STANDBY_SECONDS = 30.0
+_STANDBY_SECONDS = 600.0
 
 
 class Subject(ABC):
@@ -53,8 +55,7 @@ class Ours(Subject):
 
     def think(self) -> None:
         deadline = time.monotonic() + _STANDBY_SECONDS
-        has_standbys = runner_of(self.env).task_set.rules.standby
-        while has_standbys and not self.env.stats()["standbys"]["ready"]:
+        while runner_of(self.env).is_prefetching:
             if time.monotonic() > deadline:
                 raise HostError("no standby was started: this host has no CPU or memory to spare")
             time.sleep(0.1)

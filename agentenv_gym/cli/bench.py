@@ -7,14 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
-from agentenv_gym.bench import capacity, latency, plot
+from agentenv_gym.bench import capacity, episodes, latency, plot
 from agentenv_gym.bench.session import FULL, QUICK, Session
+from agentenv_gym.bench.subjects import BASELINE
 from agentenv_gym.cli.options import AsJson, Config
 from agentenv_gym.cli.tables import print_table
 from agentenv_gym.errors import InvalidArgument, suggest
 from agentenv_gym.host import progress
 
 _PARTS = {
+    "episodes": episodes.episodes,
     "restores": latency.restores,
     "back-to-back": latency.back_to_back,
     "steps": latency.steps,
@@ -22,6 +24,7 @@ _PARTS = {
     "heavy-work": latency.heavy_work,
     "clones": capacity.clones,
     "throughput": capacity.throughput,
+    "start-up": latency.start_up,
 }
 
 
@@ -38,6 +41,12 @@ def bench(
     picture: Annotated[Path | None, typer.Option("--plot", help="Draw to this file too.")] = None,
     as_json: AsJson = False,
     config: Config = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, dir_okay=False, help="The Python of another installation, to compare with."
+        ),
+    ] = None,
 ) -> None:
     """Measure this host, beside the bare VMM, podman and SWE-ReX. Leave it idle meanwhile."""
     for name in set(parts or ()) - _PARTS.keys():
@@ -46,6 +55,8 @@ def bench(
         plot.check(picture)
     with ExitStack() as resources:
         session = Session(QUICK if quick else FULL, config, resources)
+        if baseline:
+            session.pythons[BASELINE] = baseline.absolute()
         if peers:
             session.add_peers(podman_files)
         for name in parts or _PARTS:
@@ -84,4 +95,8 @@ def _print_tables(report: dict[str, Any]) -> None:
 
 def _cell(measure: str, figures: dict[str, float]) -> str:
     shown = ("p50", "p99") if measure.endswith("(ms)") else ("p50",)
-    return " / ".join(f"{figures[x]:,.{0 if figures[x] >= 100 else 1}f}" for x in shown)
+    return " / ".join(f"{figures[x]:,.{_decimals(figures[x])}f}" for x in shown)
+
+
+def _decimals(value: float) -> int:
+    return 0 if value >= 100 else 1 if value >= 10 else 2

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 from agentenv_gym import Sandbox
-from agentenv_gym.bench.capacity import busy_seconds
+from agentenv_gym.bench.player import busy_seconds
 from agentenv_gym.bench.studies.support import MIB, run, timed
 from agentenv_gym.host import memory
 from agentenv_gym.sandbox.managed_vm import ManagedVm

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shlex
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -34,8 +35,9 @@ _MODULES = (*_DEVICES, "squashfs", "erofs", "overlay")
 _INIT = """\
 /busybox mount -t squashfs -o ro /dev/vda /root
 /busybox mount --move /dev /root/dev
-exec /busybox switch_root /root /usr/bin/python3 -I -X utf8 -c 'import guest.agent as a; a.main()'
+exec /busybox switch_root /root /usr/bin/python3 -I -X utf8 -c {program}
 """
+_START_AGENT = "import guest.agent as a; a.main()"
 _TOOLS = (
     "usr/bin/busybox",
     "usr/bin/ip",
@@ -89,7 +91,7 @@ class System:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         inputs = [debian.SUITE, _SYSTEM_PACKAGES, _MODULES, _INIT, _TOOLS, _SQUASHFS_OPTIONS]
-        self.folder = cache.entry("system", [inputs, _agent_source()])
+        self.folder = cache.entry("system", [inputs, _START_AGENT, _agent_source()])
         self.kernel, self.initramfs = self.folder / "kernel", self.folder / "initramfs"
 
     def build(self) -> str:
@@ -128,6 +130,12 @@ def system_packages(cache: Cache) -> Path:
     return cache.build_once(cache.entry("packages", [debian.SUITE, _SYSTEM_PACKAGES]), build)
 
 
+def initramfs_for(cache: Cache, program: str) -> bytes:
+    """Return an initramfs whose process 1 is a Python program, with the tools drive as its root."""
+    init = _INIT.format(program=shlex.quote(program))
+    return kernel.initramfs(system_packages(cache), _MODULES, init)
+
+
 def _build_system(cache: Cache, folder: Path) -> None:
     mksquashfs = programs.require("mksquashfs", _PURPOSE)
     packages = system_packages(cache)
@@ -136,7 +144,7 @@ def _build_system(cache: Cache, folder: Path) -> None:
         cache.temporary_folder() as root,
     ):
         (folder / "kernel").write_bytes(kernel.uncompressed_kernel(packages))
-        (folder / "initramfs").write_bytes(kernel.initramfs(packages, _MODULES, _INIT))
+        (folder / "initramfs").write_bytes(initramfs_for(cache, _START_AGENT))
         # The VMM may run as another user.
         for name in "kernel", "initramfs":
             (folder / name).chmod(0o644)

@@ -51,11 +51,17 @@ def demo(as_json: AsJson = False, config: Config = None) -> None:
     console = Console(quiet=as_json, highlight=False, markup=False)
     tasks = {task.id: spec_of(task) for task in load_tasks("shell-basics")}
     console.print(f"Starting {_SLOTS} VMs on {report.backend}, each in a Ray actor...")
-    with closing(
-        make_shell_envs(
-            _SLOTS, autoreset_mode=AutoresetMode.DISABLED, submit_action="submit", config=config
-        )
-    ) as envs:
+    # Ray takes a while to import, and the demo's help does not need it.
+    from agentenv_gym.cluster import ray_runtime
+
+    with (
+        ray_runtime.running(is_quiet=True),
+        closing(
+            make_shell_envs(
+                _SLOTS, autoreset_mode=AutoresetMode.DISABLED, submit_action="submit", config=config
+            )
+        ) as envs,
+    ):
         _play_tasks(envs, [tasks[name].solution() for name in _TASKS], report)
         console.print(_table("Four tasks, each given its own solution", report.episodes))
         _play_branches(envs, tasks[_FORKED_TASK].solution().splitlines(), report)

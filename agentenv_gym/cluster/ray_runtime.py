@@ -44,13 +44,16 @@ _ours = ExitStack()
 
 
 @contextmanager
-def running() -> Iterator[None]:
-    """Have Ray running for the block. One that we started ends with the last such block."""
+def running(*, is_quiet: bool = False) -> Iterator[None]:
+    """Have Ray running for the block. One that we started ends with the last such block.
+
+    If this call starts or joins Ray, `is_quiet` keeps the logs of its processes out of our output.
+    """
     global _users
     with _lock:
         if not ray.is_initialized():
             _ours.close()
-            _start()
+            _start({"log_to_driver": False} if is_quiet else {})
         _users += 1
     try:
         yield
@@ -70,12 +73,12 @@ def _address() -> str:
     return os.environ.get("RAY_ADDRESS") or _left_running() or "local"
 
 
-def _start() -> None:
+def _start(options: Mapping[str, Any]) -> None:
     try:
         if (address := _address()) == "local":
-            _start_private()
+            _start_private(options)
         else:
-            ray.init(address, logging_level=logging.WARNING)
+            ray.init(address, logging_level=logging.WARNING, **options)
         _ours.callback(_shut_down, ray.get_runtime_context().get_node_id())
     except Exception as error:
         _ours.close()
@@ -98,7 +101,7 @@ def _left_running() -> str | None:
     return address
 
 
-def _start_private() -> None:
+def _start_private(options: Mapping[str, Any]) -> None:
     home = scratch.own_folder(temp_root())
     _ours.callback(scratch.remove, home)
     # Without this file Ray asks cloud metadata addresses where it is, even with statistics off.
@@ -123,6 +126,7 @@ def _start_private() -> None:
             object_store_memory=_OBJECT_STORE_BYTES,
             logging_level=logging.ERROR,
             _temp_dir=str(home),
+            **options,
         )
 
     # Packages under ~/.local must still be found when HOME is elsewhere.

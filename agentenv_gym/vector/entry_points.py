@@ -7,8 +7,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode
 
-from agentenv_gym.env.registration import MENU_ID, SHELL_ID, register
 from agentenv_gym.env.shell_env import runner_of
+from agentenv_gym.registration import MENU_ID, SHELL_ID, register
 from agentenv_gym.sandbox.arguments import count
 from agentenv_gym.vector.slot import core_of
 from agentenv_gym.vector.vector_env import AgentVectorEnv
@@ -27,7 +27,7 @@ def _make_envs(
         keywords["max_episode_steps"] = count(max_episode_steps, "max_episode_steps", least=1)
 
     def env_fn() -> AnyEnv:
-        register()
+        register(gym)
         return gym.make(env_id, **keywords)
 
     if keywords.get("tasks") is not None:

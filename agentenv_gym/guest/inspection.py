@@ -46,6 +46,8 @@ class Inspector:
         match request:
             case wire.SaveBaseline():
                 self._baseline = Baseline(container.overlay)
+                # A template is saved next. Otherwise each of its VMs would write the same data out.
+                os.sync()
             case wire.ListChanges(path):
                 with container.files():
                     top = os.path.realpath(container.absolute(path))

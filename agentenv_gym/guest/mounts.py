@@ -35,8 +35,10 @@ def mount_machine() -> None:
     mount("sysfs", "/sys", "sysfs")
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2")
     mount("tmpfs", "/run", "tmpfs", options="mode=755")
-    # Zeroing the inode tables would fill the sparse file that backs the disk.
-    mount_new("/dev/vdc", _DISK, "ext4", MS_NODEV, "noinit_itable,no_prefetch_block_bitmaps")
+    # Zeroing the inode tables would fill the sparse file that backs the disk. Writing a replaced
+    # file out at once only guards against a crash, and no guest mounts this disk after one.
+    options = "noinit_itable,no_prefetch_block_bitmaps,noauto_da_alloc"
+    mount_new("/dev/vdc", _DISK, "ext4", MS_NODEV, options)
     with open(_RESERVE, "wb") as reserve:
         os.posix_fallocate(reserve.fileno(), 0, min(free_disk_bytes() // 16, _MAX_RESERVE_BYTES))
 

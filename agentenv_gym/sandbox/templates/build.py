@@ -51,9 +51,10 @@ RECIPE_VERSION = 5
 here or in `tasks.recipe`. Otherwise stores go on serving what the old code prepared."""
 
 # What this reads stays in the guest's page cache, which all of a template's VMs share.
-_COMMON_PROGRAMS = (
-    b"ls -l / | cat | grep x | sed s/x/y/; git --version; python3 -I -c 'import json, re'"
-)
+_COMMON_PROGRAMS = b"""
+    ls -l / | cat | grep x | sed s/x/y/; git --version; python3 -I -c 'import json, re'
+    cat $(command -v awk chmod cp find head mkdir mv rm sort tail tr wc) >/dev/null
+"""
 _COMMAND_SECONDS = 120.0
 
 

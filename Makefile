@@ -4,6 +4,10 @@ BIN := .venv/bin
 PYTEST := scripts/offline $(BIN)/python -m pytest
 TRAINERS := .venv/trainers
 AGENTS := .venv/agents
+BENCH := .venv/bench
+# The benchmark sets today's code beside the first release.
+RELEASED := .venv/released
+RELEASED_COMMIT := eaec67b
 PYTHON_312 := .venv/python3.12/bin/python
 UV_INSTALL := $(BIN)/uv pip install --quiet
 MINIO := .venv/minio/bin/minio
@@ -18,7 +22,7 @@ TIER := $(if $(SLOW),$(LONG_TIER),-m 'not slow and not exhaustive')
 # The libraries' environments are too large to compile whole, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-agents test-integrations test-firecracker lint lock install test-tools
+.PHONY: bench demo test test-agents test-integrations test-firecracker lint lock install test-tools
 
 demo: install
 	$(BIN)/agentenv-gym demo
@@ -38,6 +42,13 @@ test-integrations: test-tools $(TRAINERS)/installed
 
 test-firecracker: test-tools
 	$(BIN)/python -m tests.kvm_host $(PYTEST) -m conformance $(ARGS)
+
+bench: export AGENTENV_BACKEND = $(BACKEND)
+bench: test-tools $(BENCH)/installed $(RELEASED)/installed
+	$(BENCH)/bin/agentenv-gym setup
+	$(RELEASED)/bin/agentenv-gym setup
+	scripts/offline $(BENCH)/bin/agentenv-gym bench --baseline $(RELEASED)/bin/python \
+		--podman-files $(DEBIAN_WITH_PYTEST) --json --plot bench.png $(ARGS) >bench.json
 
 lint: install
 	$(BIN)/ruff check .
@@ -83,6 +94,18 @@ $(AGENTS)/installed: pyproject.toml tests/agents/constraints.txt | $(PYTHON_312)
 	$(PYTHON_312) -m venv --without-pip $(AGENTS)
 	$(UV_INSTALL) --python $(AGENTS) --constraint tests/agents/constraints.txt \
 		--editable '.[harbor,inspect,mini-swe-agent,swe]' hypothesis pytest pytest-timeout pytest-xdist
+	touch $@
+
+$(BENCH)/installed: pyproject.toml | install
+	$(PYTHON) -m venv --without-pip $(BENCH)
+	$(UV_INSTALL) --python $(BENCH) --compile-bytecode --editable '.[bench]'
+	touch $@
+
+$(RELEASED)/installed: | install
+	$(PYTHON) -m venv --without-pip $(RELEASED)
+	git archive --prefix=source/ $(RELEASED_COMMIT) | tar -xC $(RELEASED)
+	$(UV_INSTALL) --python $(RELEASED) --compile-bytecode -r $(RELEASED)/source/requirements.lock
+	$(UV_INSTALL) --python $(RELEASED) --compile-bytecode --no-deps $(RELEASED)/source
 	touch $@
 
 $(PYTHON_312): | install

@@ -13,7 +13,7 @@ from agentenv_gym.builds.builder_image import builder_image
 from agentenv_gym.errors import AgentEnvError
 from agentenv_gym.host import cpu, programs, progress
 from agentenv_gym.images.system import debian, kernel
-from agentenv_gym.images.system.build import build_guest
+from agentenv_gym.images.system.build import build_guest, system_packages
 from agentenv_gym.images.system.disk import create_disk
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.local.cache import Cache
@@ -76,6 +76,8 @@ def main(command):
         ["export", *(f"{name}={value}" for name, value in variables.items())],
         ["cd", str(cache.root)],
         ["cp", "-a", "--parents", *built, CACHE],
+        # The benchmark's floor reads a few files of these.
+        ["ln", "-s", str(system_packages(cache).parent), CACHE],
         ["cd", os.getcwd()],
         command,
     ]

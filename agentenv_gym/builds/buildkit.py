@@ -30,11 +30,14 @@ _DATA = "/var/lib/docker"
 _RESULT = "/result"
 _BUILDX = "/usr/libexec/docker/cli-plugins/docker-buildx"
 _START = """
-# dockerd gives containerd only 15 s to start, which a busy host may miss. Later tries are quicker.
-for try in 1 2 3 4; do
-    dockerd --bridge=none --iptables=false --ip6tables=false --storage-driver=overlay2 || true
-done >/log 2>&1 &
-until docker version >/dev/null 2>&1; do kill -0 $! || { cat /log; exit 1; }; sleep 0.2; done
+await() { until "$@" >/dev/null 2>&1; do kill -0 $! || { cat /log; exit 1; }; sleep 0.2; done; }
+# dockerd would give a containerd of its own only 15 s to start, which a busy host may miss.
+printf 'version = 2\\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]' >/containerd.toml
+containerd --config /containerd.toml >>/log 2>&1 &
+await test -S /run/containerd/containerd.sock
+dockerd --bridge=none --iptables=false --ip6tables=false --storage-driver=overlay2 >>/log 2>&1 &
+await test -S /run/docker.sock
+await docker version
 # This build leaves the programs in memory, and has BuildKit do what it does only once.
 mkdir /warm-up; cd /warm-up; cp /usr/bin/busybox .
 printf 'FROM scratch\\nCOPY busybox /\\nRUN ["/busybox", "true"]' >Dockerfile

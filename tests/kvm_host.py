@@ -102,6 +102,8 @@ def emulate(cache, script):
             -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap
         """
         arguments = "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off norandmaps"
+        # QEMU 7's cmpxchg16b can corrupt the flags.
+        arguments += " clearcpuid=cx16"
         # Emulated SVM can lose an interrupt, and only a periodic timer asks again.
         arguments += f" nohz=off highres=off tsc=reliable tsc_early_khz={cpu.tsc_khz()}"
         qemu = programs.require("qemu-system-x86_64", "emulate a host")

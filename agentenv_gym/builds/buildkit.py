@@ -35,8 +35,9 @@ await() { until "$@" >/dev/null 2>&1; do kill -0 $! || { cat /log; exit 1; }; sl
 printf 'version = 2\\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]' >/containerd.toml
 containerd --config /containerd.toml >>/log 2>&1 &
 await test -S /run/containerd/containerd.sock
-dockerd --bridge=none --iptables=false --ip6tables=false --storage-driver=overlay2 >>/log 2>&1 &
-await test -S /run/docker.sock
+dockerd --containerd=/run/containerd/containerd.sock --storage-driver=overlay2 \\
+    --bridge=none --iptables=false --ip6tables=false >>/log 2>&1 &
+await test -S /var/run/docker.sock
 await docker version
 # This build leaves the programs in memory, and has BuildKit do what it does only once.
 mkdir /warm-up; cd /warm-up; cp /usr/bin/busybox .

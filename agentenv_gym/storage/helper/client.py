@@ -144,12 +144,15 @@ class ServedFiles:
             return self._receive()
 
     def _receive(self) -> dict[str, Any]:
-        silence = f"it has ended, or does not answer (see {self._log})"
-        reply: dict[str, Any] = {"error": self._error or silence}
+        reply: dict[str, Any] = {"error": self._error}
         if not self._error:
-            # A timeout, a closed connection or a truncated line leaves the error above in place.
-            with suppress(OSError, ValueError):
+            try:
                 reply = json.loads(self._replies.readline())
+            except OSError as error:
+                reply = {"error": f"it has ended, or does not answer ({error}; see {self._log})"}
+            except ValueError:
+                # The connection was closed, perhaps in the middle of a line.
+                reply = {"error": f"it has ended (see {self._log})"}
         if "error" in reply:
             self._error = reply["error"]
             raise self._failure()

@@ -67,3 +67,18 @@ def test_a_layer_that_overlaybd_itself_wrote(tmp_path):
     hello = subprocess.check_output(command, stderr=subprocess.DEVNULL)
     assert stack.size == 64 << 30
     assert hashlib.sha256(hello).hexdigest() == oci.HELLO_SHA256
+
+
+@given(st.lists(st.tuples(st.integers(0, 300), st.integers(0, 150)), max_size=8), algorithms)
+def test_a_read_is_right_whatever_was_read_before(ranges, algorithm):
+    data = bytes(range(256))
+    packed = reader(compressed(data, algorithm))
+    assert [packed.read(*each) for each in ranges] == [data[at : at + n] for at, n in ranges]
+
+
+def test_short_reads_in_a_row_fetch_each_block_once():
+    fetched = []
+    packed = reader(compressed(bytes(range(256)), zfile.Algorithm.ZSTD), fetched)
+    fetched.clear()
+    assert b"".join(packed.read(at, 8) for at in range(0, 256, 8)) == bytes(range(256))
+    assert len(fetched) == 4

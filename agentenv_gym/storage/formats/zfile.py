@@ -78,6 +78,7 @@ class Reader:
         self, fetch: Callable[[int, int], bytes], stored_bytes: int, name: str, label: bytes = b""
     ) -> None:
         self._fetch, self._name = fetch, name
+        self._last_block = -1, b""
         start = stored_bytes - _HEADER_BYTES
         if start < _HEADER_BYTES:
             raise self._damaged_error("it is cut short")
@@ -109,15 +110,25 @@ class Reader:
         if offset >= end:
             return b""
         first, last = offset // self._block, -(-end // self._block)
+        # A stack reads a layer in many short runs, between the pages that higher layers hide. So
+        # the block that one read has ended in is kept for the next.
+        number, kept = self._last_block
+        blocks = [kept] if number == first else []
+        blocks += self._read_blocks(first + len(blocks), last)
+        self._last_block = last - 1, blocks[-1]
+        return b"".join(blocks)[offset - first * self._block : end - first * self._block]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (self.read(offset, _FETCH_BYTES) for offset in range(0, self.size, _FETCH_BYTES))
+
+    def _read_blocks(self, first: int, last: int) -> list[bytes]:
+        if first == last:
+            return []
         offsets = self._offsets[first : last + 1].tolist()
         base = offsets[0]
         packed = self._fetch(base, offsets[-1] - base)
         spans = enumerate(itertools.pairwise(offsets), start=first)
-        data = b"".join(self._unpack(n, packed[a - base : b - base]) for n, (a, b) in spans)
-        return data[offset - first * self._block : end - first * self._block]
-
-    def __iter__(self) -> Iterator[bytes]:
-        return (self.read(offset, _FETCH_BYTES) for offset in range(0, self.size, _FETCH_BYTES))
+        return [self._unpack(n, packed[a - base : b - base]) for n, (a, b) in spans]
 
     def _unpack(self, number: int, packed: bytes) -> bytes:
         if self.has_checksums:

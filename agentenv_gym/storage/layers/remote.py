@@ -1,7 +1,7 @@
 """Layers that stay in a store or a registry, and are fetched by range as they are read.
 
 In a folder of layers, the pointer file `<digest>.remote` says where such a layer is. What has been
-fetched is kept in the cache, still compressed, so every read verifies a checksum.
+fetched is kept in the cache, still compressed, so a block is verified whenever it is unpacked.
 """
 
 import logging

@@ -17,10 +17,11 @@ from agentenv_gym.host import programs
 from agentenv_gym.tasks import load_tasks
 from agentenv_gym.tasks.task import spec_of
 
-# Every third built-in task. fix-stats stands in for dump-cache, whose live process no image holds.
+# Every third built-in task, but for two that podman or the first release cannot play. fix-stats
+# stands in for dump-cache, which has a live process, and merge-logs for lock-down-keys.
 TASKS = (
     *("audit-modes", "fix-stats", "find-deleted-key", "fix-backup", "fix-rotation"),
-    *("lock-down-keys", "recover-branch", "rename-photos", "squash-branch", "verify-downloads"),
+    *("merge-logs", "recover-branch", "rename-photos", "squash-branch", "verify-downloads"),
 )
 
 _TURNS = 3
@@ -62,7 +63,8 @@ def episodes(session: Session) -> None:
 
 
 def _play_in(python: Path, plan: Plan) -> Timings:
-    command: list[str | Path] = [python, "-P", player.__file__]
+    # Ray's actors import from the working folder first, which in a clone would be the wrong code.
+    command: list[str | Path] = ["env", "--chdir=/", python, "-P", player.__file__]
     printed = programs.run([*command, json.dumps(asdict(plan), default=str)], "play episodes")
     # Ray may print before it.
     return Timings(**json.loads(next(x for x in printed.splitlines() if x.startswith('{"tasks"'))))

@@ -69,7 +69,7 @@ class Session:
         self.scale, self.figures = scale, Figures()
         self.absent: dict[str, str] = {}
         self.keywords: dict[str, Any] = {
-            "config": config,
+            "config": config and config.absolute(),
             "network": "none",
             "max_steps": 1 << 30,
             "step_timeout": 600,

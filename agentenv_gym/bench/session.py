@@ -1,12 +1,12 @@
 """Setting up one run of the benchmark: its size, and the subjects that this host can offer."""
 
-import functools
 import os
 import platform
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -79,13 +79,13 @@ class Session:
         self._resources = resources
         with closing(self.ours(standby=False)) as first:
             task_set = runner_of(first.env).task_set
-        self.settings = task_set.settings
+        self._settings = task_set.settings
         template = task_set.templates.template(spec_of(task_set.find(TASK)))
-        folder = resources.enter_context(Cache.of(self.settings).temporary_folder())
+        folder = resources.enter_context(Cache.of(self._settings).temporary_folder())
         # The floor's guest is booted only if a part needs it.
-        plain = functools.cache(functools.partial(PlainTemplate, self.settings, template, folder))
+        plain = cache(partial(PlainTemplate, self._settings, template, folder))
         self._makers: dict[str, Callable[[], Subject]] = {
-            OURS: functools.partial(self.ours, standby=False),
+            OURS: partial(self.ours, standby=False),
             FLOOR: lambda: Floor(plain()),
         }
         self._versions = {name: metadata.version(name) for name in (OURS, "gymnasium", "ray")}
@@ -94,10 +94,10 @@ class Session:
         """Add podman and SWE-ReX. podman gets our default image's files, or those of an archive."""
         try:
             version = programs.run([programs.require("podman", "compare with it"), "-v"], "run it")
-            files = root_files or default_image_files(Cache.of(self.settings))
+            files = root_files or default_image_files(Cache.of(self._settings))
             store = self.podman = self._resources.enter_context(PodmanStore.holding(files))
             self._makers[PODMAN], self._versions[PODMAN] = (
-                functools.partial(Podman, store),
+                partial(Podman, store),
                 version.split()[-1],
             )
         except SetupError as error:
@@ -121,13 +121,13 @@ class Session:
         return subjects
 
     def host(self) -> dict[str, object]:
-        backend = open_backend(self.settings).platform()
+        backend = open_backend(self._settings).platform()
         return {
             "cpu": cpu.model(),
             "cpus": os.cpu_count(),
             "memory_gib": round(memory.total_bytes() / (1 << 30), 1),
             "kernel": os.uname().release,
             "backend": f"{backend['backend']} {backend['vmm']}",
-            "guest": f"{self.settings.vcpus} vCPU, {self.settings.memory_mib} MiB",
+            "guest": f"{self._settings.vcpus} vCPU, {self._settings.memory_mib} MiB",
             "versions": {"python": platform.python_version(), **self._versions},
         }

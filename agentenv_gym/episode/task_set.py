@@ -4,12 +4,10 @@ from functools import partial
 
 from agentenv_gym.episode.standby import Standby
 from agentenv_gym.errors import InvalidArgument, InvalidTask, suggest
-from agentenv_gym.sandbox.managed_vm import ManagedVm
 from agentenv_gym.sandbox.templates import proxy
 from agentenv_gym.settings import Settings
-from agentenv_gym.tasks import Grade, Task, screening
+from agentenv_gym.tasks import Task, screening
 from agentenv_gym.tasks.format.in_memory import InMemoryFolder
-from agentenv_gym.tasks.format.spec import TaskSpec
 from agentenv_gym.tasks.graders import Graders
 from agentenv_gym.tasks.grading.grader import RewardFn, grade_with
 from agentenv_gym.tasks.grading.steps import Steps
@@ -87,11 +85,9 @@ class TaskSet:
 
     def steps_of(self, task: Task, standby: Standby | None) -> Steps:
         """Return what grades a task's steps: its own tests, or else the user's function."""
-
-        def run_tests(step: TaskSpec, vm: ManagedVm) -> Grade:
-            return self._graders.grade(step, vm, standby.take_grader if standby else None)
-
         if not (reward_fn := self.reward_fn):
+            take_standby = standby.take_grader if standby else None
+            run_tests = partial(self._graders.grade, take_standby=take_standby)
             return Steps(spec_of(task), self.templates, run_tests)
         return Steps(
             spec_of(task),

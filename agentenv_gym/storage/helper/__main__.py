@@ -18,8 +18,6 @@ from agentenv_gym.storage.helper import LOCK, LOW_MEMORY, MOUNT, REPORT, SOCKET
 from agentenv_gym.storage.helper.filesystem import FileSystem
 from agentenv_gym.storage.helper.session import Session
 
-# Reads that wait for a store must not hold up those of other VMs.
-_THREADS = 256
 _NICENESS = -10
 _LINGER_SECONDS = 4.0
 
@@ -28,8 +26,7 @@ def main(home: Path, is_low_memory: bool) -> None:
     if os.fork():
         return
     faulthandler.enable()
-    os.environ["FUSE_LIBRARY_NAME"] = "fuse3"
-    import mfusepy
+    from agentenv_gym.storage.helper import mount
 
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
@@ -38,19 +35,7 @@ def main(home: Path, is_low_memory: bool) -> None:
     (home / MOUNT).mkdir(exist_ok=True)
     server = threading.Thread(target=lambda: _accept(home, files), daemon=True)
     files = FileSystem(server.start, is_low_memory)
-    mount = str(home / MOUNT)
-    # Under root, VMMs run as other users, who need access to the mount. Each can still reach only
-    # the files that it is given, since `home` is private.
-    options = {"allow_other": True} if os.geteuid() == 0 else {}
-    mfusepy.FUSE(
-        files,
-        mount,
-        raw_fi=True,
-        foreground=True,
-        fsname="agentenv",
-        max_threads=_THREADS,
-        **options,
-    )
+    mount.serve(files, home / MOUNT)
 
 
 def _raise_priority() -> None:

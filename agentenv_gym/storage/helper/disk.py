@@ -1,5 +1,6 @@
 """A writable disk on top of a stack."""
 
+import errno
 import os
 import threading
 from pathlib import Path
@@ -23,19 +24,23 @@ class CopyOnWriteDisk:
         self._written, self._unsaved = PageSet(), PageSet()
 
     def read(self, offset: int, count: int) -> bytes:
-        count = max(0, min(count, self.size - offset))
+        data = memoryview(bytearray(count))
+        return bytes(data[: self.read_into(data, offset)])
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Fill a buffer, and return the number of bytes, which is less at the disk's end."""
+        count = max(0, min(len(buffer), self.size - offset))
         with self._lock:
             pages = _pages(offset, count)
             written = self._written.runs(pages)
-            if written == [pages]:
-                return os.pread(self._file.fileno(), count, offset)
-            data = bytearray(self._stack.read(offset, count))
+            if written != [pages]:
+                self._stack.read_into(buffer, offset)
             for run in written:
                 start, end = max(offset, run.start * PAGE), min(offset + count, run.stop * PAGE)
-                data[start - offset : end - offset] = os.pread(
-                    self._file.fileno(), end - start, start
-                )
-            return bytes(data)
+                part = buffer[start - offset : end - offset]
+                if os.preadv(self._file.fileno(), [part], start) != len(part):
+                    raise OSError(errno.EIO, "the file of the disk's writes has been cut short")
+        return count
 
     def write(self, offset: int, data: bytes) -> None:
         end = offset + len(data)

@@ -34,10 +34,11 @@ class ServedFile:
         self.waits = Waits()
         self._touched: set[int] = set()
 
-    def read(self, offset: int, count: int) -> bytes:
-        self._touched.update(range(offset // _TOUCH_BYTES, -(-(offset + count) // _TOUCH_BYTES)))
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        end = offset + len(buffer)
+        self._touched.update(range(offset // _TOUCH_BYTES, -(-end // _TOUCH_BYTES)))
         with self._monitored():
-            return self.device.read(offset, count)
+            return self.device.read_into(buffer, offset)
 
     def write(self, offset: int, data: bytes) -> None:
         with self._monitored():
@@ -117,8 +118,8 @@ class FileSystem:
             info.direct_io = True
         return 0
 
-    def read(self, path: str, count: int, offset: int, info: Any) -> bytes:
-        return self._file_at(path).read(offset, count)
+    def read(self, path: str, buffer: memoryview, offset: int) -> int:
+        return self._file_at(path).read_into(buffer, offset)
 
     def write(self, path: str, data: bytes, offset: int, info: Any) -> int:
         self._file_at(path).write(offset, data)

@@ -67,18 +67,24 @@ class Stack:
         return [layer.name for layer in self.layers]
 
     def read(self, offset: int, count: int) -> bytes:
-        end = min(offset + count, self.size)
-        data = bytearray(max(0, end - offset))
+        data = memoryview(bytearray(count))
+        return bytes(data[: self.read_into(data, offset)])
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Fill a buffer, and return the number of bytes, which is less at the device's end."""
+        end = max(offset, min(offset + len(buffer), self.size))
         # A memoryview gives plain integers, which are far quicker than NumPy's for a few at a time.
         cuts, owners, positions = self._cuts.data, self._owners.data, self._positions.data
-        view, at, span = memoryview(data), offset, bisect.bisect_right(cuts, offset) - 1
+        at, span = offset, bisect.bisect_right(cuts, offset) - 1
         while at < end:
             stop = min(cuts[span + 1], end)
+            part = buffer[at - offset : stop - offset]
             if (position := positions[span]) >= 0:
-                part = view[at - offset : stop - offset]
                 self.layers[owners[span]].read_into(part, position + at - cuts[span])
+            else:
+                part[:] = bytes(len(part))
             at, span = stop, span + 1
-        return bytes(data)
+        return end - offset
 
     @property
     def held_bytes(self) -> int:
@@ -104,18 +110,19 @@ class Stack:
 
     def _differences(self, candidates: Iterable[Piece]) -> Iterator[Piece]:
         for offset, new in candidates:
-            old = self.read(offset, len(new))
+            old = bytearray(len(new))
+            self.read_into(memoryview(old), offset)
             if new == old:
                 continue
-            if len(new) == PAGE or len(new) % PAGE:
-                yield offset, new
-                continue
-            changed = np.frombuffer(new, np.uint64) != np.frombuffer(old, np.uint64)
-            pages = changed.reshape(len(new) // PAGE, -1).any(axis=1).tobytes() + b"\0"
-            end = 0
-            while (start := pages.find(1, end)) >= 0:
-                end = pages.find(0, start)
-                yield offset + start * PAGE, new[start * PAGE : end * PAGE]
+            # Pieces are mostly a few pages long, and NumPy would take longer to start.
+            start = 0
+            for at in range(0, len(new), PAGE):
+                if new[at : at + PAGE] == old[at : at + PAGE]:
+                    if start < at:
+                        yield offset + start, new[start:at]
+                    start = at + PAGE
+            if start < len(new):
+                yield offset + start, new[start:]
 
 
 def write_layer(folder: Path, size: int, pieces: Iterable[Piece]) -> Layer:

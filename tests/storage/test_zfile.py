@@ -3,8 +3,10 @@ import io
 import subprocess
 import tarfile
 from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -47,6 +49,13 @@ def test_a_flipped_bit_is_an_error_or_harmless(data, algorithm, draw):
     packed[draw.draw(st.integers(512, len(packed) - 416))] ^= 1 << draw.draw(st.integers(0, 7))
     with suppress(HostError):
         assert b"".join(reader(bytes(packed))) == data
+
+
+def test_a_block_that_claims_to_be_huge_is_refused_before_it_is_unpacked(monkeypatch):
+    bomb = zstandard.compress(bytes(1 << 24))
+    monkeypatch.setattr(zstandard, "ZstdCompressor", lambda level: Mock(compress=lambda _: bomb))
+    with pytest.raises(HostError, match="block 0 does not decompress"):
+        reader(compressed(b"x", zfile.Algorithm.ZSTD)).read(0, 1)
 
 
 def test_a_read_fetches_only_its_own_blocks():

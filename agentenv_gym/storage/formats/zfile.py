@@ -24,6 +24,8 @@ _CHECKSUM_SEED = 100007
 _MAX_BLOCK_BYTES = 1 << 24
 _FETCH_BYTES = 8 << 20
 
+_idle_decompressors: list[zstandard.ZstdDecompressor] = []
+
 
 class Damaged(HostError):
     """A layer fails a checksum, is truncated, or has an invalid structure."""
@@ -138,7 +140,7 @@ class Reader:
         expected = min(self._block, self.size - number * self._block)
         try:
             if self._algorithm == Algorithm.ZSTD:
-                data = zstandard.ZstdDecompressor().stream_reader(packed).read(expected + 1)
+                data = _unpack_zstd(packed, expected)
             else:
                 data = lz4.block.decompress(packed, uncompressed_size=expected)
         except (zstandard.ZstdError, lz4.block.LZ4BlockError) as error:
@@ -149,6 +151,20 @@ class Reader:
 
     def _damaged_error(self, what: str) -> Damaged:
         return Damaged(f"the layer {self._name} is damaged: {what}")
+
+
+def _unpack_zstd(packed: bytes, size: int) -> bytes:
+    # A frame that states its size gets that much memory, whatever the limit.
+    if zstandard.frame_content_size(packed) > size:
+        raise zstandard.ZstdError("the frame is larger than a block")
+    # A decompressor is slow to make, and serves one thread at a time.
+    try:
+        decompressor = _idle_decompressors.pop()
+    except IndexError:
+        decompressor = zstandard.ZstdDecompressor()
+    data = decompressor.decompress(packed, max_output_size=size)
+    _idle_decompressors.append(decompressor)
+    return data
 
 
 def _checksum(data: bytes) -> bytes:

@@ -51,7 +51,7 @@ def prepare(
     program = firecracker.resolve()
     root = folder / "jail" / program.name / _ID / "root"
     root.mkdir(parents=True)
-    steps = []
+    table = []
     for name, source in files.items():
         (root / name).touch()
         if not (mode := source.stat().st_mode) & stat.S_IROTH:
@@ -59,15 +59,20 @@ def prepare(
             # keep it private.
             source.chmod(mode | stat.S_IROTH)
         options = "bind" if name == writable else "bind,ro"
-        steps.append(shlex.join([_mount(), "-n", "-o", options, str(source), str(root / name)]))
-    shell = ["/bin/sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh"]
+        table.append(f"{_fstab_field(source)} {_fstab_field(root / name)} none {options}\n")
+    # With a table, one process mounts them all.
+    (fstab := folder / "jail" / "fstab").write_text("".join(table))
+    mount = [programs.require("mount", "jail Firecracker"), "-n", "--all", "--fstab", str(fstab)]
+    shell = ["/bin/sh", "-c", f'{shlex.join(mount)} && exec "$@"', "sh"]
     jailer = [str(jailer_for(firecracker)), "--id", _ID, "--uid", str(user), "--gid", str(user)]
     jailer += ["--exec-file", str(program), "--chroot-base-dir", str(folder / "jail"), "--"]
     return [programs.require("unshare", "jail Firecracker"), "--mount", *shell, *jailer], root
 
 
-def _mount() -> str:
-    return programs.require("mount", "jail Firecracker")
+def _fstab_field(path: Path) -> str:
+    """Write a path as fstab takes it, with octal escapes for all but plain ASCII characters."""
+    plain = range(ord("!"), ord("~") + 1)
+    return "".join(chr(x) if x in plain and x != ord("\\") else f"\\{x:03o}" for x in bytes(path))
 
 
 @functools.cache

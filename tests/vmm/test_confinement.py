@@ -6,8 +6,8 @@ import pytest
 
 from agentenv_gym import Sandbox
 from agentenv_gym.host import cgroups, privileges
-from agentenv_gym.vmm import backend_name, log
-from tests.support import eventually, is_running, machine_of, output, python, vmm_pid
+from agentenv_gym.vmm import backend_name, jail, log
+from tests.support import eventually, is_running, machine_of, output, python, vmm_pid, write_files
 
 pytestmark = pytest.mark.conformance
 
@@ -33,6 +33,19 @@ def test_each_vmm_is_a_user_of_its_own(box):
     if backend_name(box._vm.node) == "firecracker":
         seen = set(os.listdir(f"/proc/{vmm_pid(box)}/root"))
         assert {"memory", "image", "dev"} <= seen and not {"etc", "usr", "proc"} & seen
+
+
+@pytest.mark.skipif(not privileges.spare_user(), reason="only root can jail a VMM")
+def test_a_jail_has_its_files_whatever_their_paths_and_may_write_only_to_one(tmp_path):
+    folder = tmp_path / "a b\t#\\040é"
+    program = '#!/bin/sh\ncd "$JAIL"; cat disk image; echo x >>disk; echo x >>image\n'
+    write_files(folder, {"disk": "1", "image": "2", "firecracker": "", "jailer": program})
+    (folder / "jailer").chmod(0o755)
+    files = {name: folder / name for name in ("disk", "image")}
+    command, root = jail.prepare(folder / "firecracker", 1, folder, files, writable="disk")
+    done = subprocess.run(command, env=os.environ | {"JAIL": str(root)}, capture_output=True)
+    assert done.stdout == b"12" and b"Read-only" in done.stderr
+    assert [path.read_text() for path in (*files.values(), root / "disk")] == ["1x\n", "2", ""]
 
 
 def test_without_another_user_a_vm_still_boots_and_forks(monkeypatch):

@@ -28,7 +28,8 @@ class Spare:
     def __init__(
         self, task: TaskSpec, restore: Callable[[], ManagedVm | None], exercises: Iterable[Exercise]
     ) -> None:
-        self.task, self._restore, self._exercises = task, restore, list(exercises)
+        self.task, self._restore, self._plan = task, restore, exercises
+        self._exercises: list[Exercise] = []
         self.vm: ManagedVm | None = None
         self.has_work, self.stages_done = True, 0
         self._is_closed = False
@@ -78,7 +79,7 @@ class Spare:
 
     def _do_a_stage(self) -> None:
         if self.vm is None:
-            self.vm = self._restore()
+            self.vm, self._exercises = self._restore(), list(self._plan)
             return
         with self.vm.lifecycle.warming_up() as machine:
             self._exercises.pop(0)(machine.guest.service(WARM_UP))

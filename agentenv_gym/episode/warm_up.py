@@ -22,7 +22,7 @@ from agentenv_gym.tasks.grading.grader import TEST
 Exercise = Callable[[GuestClient], object]
 
 _SECONDS, _OUTPUT_BYTES = 5.0, 4096
-_MAX_SCANNED_BYTES = 1 << 16
+_MAX_SCANNED_CHARACTERS = 1 << 16
 
 _COMMON_STEPS = (
     "echo x",
@@ -36,7 +36,7 @@ report() { printf '%s\\n' "$1" >result; }
 if [ -f lines ] && read -r line <lines; then report "$(cat lines)"; fi
 [[ $line == b* ]] && (( 1 + 1 )) || exit 1
 """
-# How to exercise each program that tests often call. They have the file `lines` to work on.
+# How to exercise each of the most common programs. They have the file `lines` to work on.
 _PROGRAMS = {
     "awk": "awk '{ n += length($1) } END { print n }' lines",
     "chmod": "chmod 644 lines",
@@ -64,13 +64,15 @@ _PROGRAMS = {
 
 
 def for_policy(task: TaskSpec) -> Iterator[Exercise]:
-    """Yield the exercises for a policy's VM.
+    """Yield the exercises for a policy's VM, with the programs that its instruction names.
 
     They take nothing from the task's tests or solution, since a program's speed would betray it.
     """
     for script in _COMMON_STEPS:
         yield partial(_step, script)
     yield _move_files
+    # An instruction speaks of Git and Python, and not of their commands.
+    yield from _programs_in(re.sub(r"python\b", "python3", task.instruction.lower()))
     if not task.config.verifier.is_separate:
         # Its tests will run in this VMM too.
         yield _run_a_test
@@ -83,9 +85,12 @@ def for_grader(task: TaskSpec) -> Iterator[Exercise]:
     """
     yield _move_files
     yield _run_a_test
-    script = task.tests.find(TEST)
-    words = re.findall(rb"\w+", script.data[:_MAX_SCANNED_BYTES] if script else b"")
-    for name in dict.fromkeys(word.decode() for word in words):
+    if script := task.tests.find(TEST):
+        yield from _programs_in(script.data.decode(errors="replace"))
+
+
+def _programs_in(text: str) -> Iterator[Exercise]:
+    for name in dict.fromkeys(re.findall(r"\w+", text[:_MAX_SCANNED_CHARACTERS])):
         if name in _PROGRAMS:
             yield partial(_run, _PROGRAMS[name])
 

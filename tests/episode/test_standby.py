@@ -8,11 +8,12 @@ from unittest.mock import Mock
 import gymnasium as gym
 import pytest
 
-from agentenv_gym import GuestError, Sandbox
+from agentenv_gym import GuestError, Sandbox, load_tasks
 from agentenv_gym.env.shell_env import runner_of
 from agentenv_gym.episode import warm_up
 from agentenv_gym.guest.constants import WARM_UP
 from agentenv_gym.host import cpu
+from agentenv_gym.tasks.task import spec_of
 from agentenv_gym.tasks.templates import Templates
 from tests.support import (
     SHELL,
@@ -282,6 +283,18 @@ def test_warming_up_leaves_no_trace_for_the_policy_or_the_grader(make, tmp_path)
 
 
 @pytest.mark.slow
+def test_a_policy_is_warmed_up_by_its_instruction_and_only_a_grader_by_the_tests(tmp_path):
+    folder = write_task(tmp_path / "task", test="jq . x", instruction="Use Git and Python.")
+    task = spec_of(*load_tasks(folder))
+
+    def programs(exercises):
+        scripts = {each.args[0] for each in exercises if hasattr(each, "args")}
+        return {name for name, script in warm_up._PROGRAMS.items() if script in scripts}
+
+    assert programs(warm_up.for_policy(task)) == {"git", "python3"}
+    assert programs(warm_up.for_grader(task)) == {"jq"}
+
+
 def test_every_exercise_works_in_the_default_image(box):
     container = machine_of(box).guest.service(WARM_UP)
     warm_up._move_files(container)

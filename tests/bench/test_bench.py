@@ -17,7 +17,8 @@ from tests.support import ROOT, command, needs_root
 @pytest.mark.exhaustive
 def test_bench_sets_us_beside_the_floor(offline):
     parts = "back-to-back", "steps", "snapshots", "clones", "throughput"
-    report = json.loads(command("bench", *parts, "--quick", "--no-peers", "--json").stdout)
+    result = command("bench", *parts, "--quick", "--no-peers", "--json")
+    report = json.loads(result.stdout or pytest.fail(result.stderr))
     figures = report["figures"]
     for measure in "step echo (ms)", "snapshot (ms)", "idle clone (MiB)", "2 envs (steps/s)":
         assert figures[measure].keys() == {OURS, FLOOR}

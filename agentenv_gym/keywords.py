@@ -21,6 +21,7 @@ class SettingKeywords(TypedDict, total=False):
     store: PathLike
     image_map: Mapping[str, str]
     memory_budget_mib: int | None
+    outage_timeout: float
     vms_per_actor: int | None
     placement: Literal["local", "cluster"]
 

@@ -28,6 +28,7 @@ MIN_MEMORY_MIB, MAX_MEMORY_MIB = 192, 1 << 20
 MIN_DISK_MIB, MAX_DISK_MIB = 16, 1 << 22
 MAX_VCPUS = 32
 MIN_OUTPUT_BYTES, MAX_OUTPUT_BYTES = 16, 2 << 20
+MAX_OUTAGE_SECONDS = 3600
 PREFIX = "AGENTENV_"
 
 _APPLICATION = "agentenv-gym"
@@ -102,6 +103,7 @@ class NodeSettings(_Group):
     store: str = Field(default_factory=lambda: f"{platformdirs.user_data_dir(_APPLICATION)}/store")
     image_map: Table = Field(default_factory=dict)
     memory_budget_mib: Annotated[BudgetMib | None, _BLANK_IS_NONE] = None
+    outage_timeout: float = Field(default=300.0, ge=0, le=MAX_OUTAGE_SECONDS)
     vms_per_actor: int | None = Field(default=None, ge=1)
     placement: Literal["local", "cluster"] = "local"
 

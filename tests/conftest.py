@@ -11,13 +11,16 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from agentenv_gym import Sandbox, vmm
+from agentenv_gym.bench.services.proxy import Proxy
+from agentenv_gym.bench.services.servers import S3Server
+from agentenv_gym.host import waiting
 from agentenv_gym.settings import Settings
+from agentenv_gym.storage import stores
 from agentenv_gym.tasks.grading import diagnosis
 from agentenv_gym.vmm import backend_name
 from tests import oci
 from tests.ray_cluster import roomy_folder, with_the_guest
 from tests.registry_server import RegistryServer
-from tests.s3_server import S3Server
 from tests.shared_ray import SharedRay
 from tests.stand_in.backend import StandInBackend
 from tests.support import ROOT, SHELL, slow, write_task
@@ -66,6 +69,8 @@ def _own_settings(tmp_path_factory):
         patch.setenv("AGENTENV_CACHE_DIR", str(found.cache_dir))
         # Only a test that is about time limits may meet one, however slow the machine.
         patch.setenv("AGENTENV_STEP_TIMEOUT", "500")
+        # A test that waits out an outage sets its own limit.
+        patch.setenv("AGENTENV_OUTAGE_TIMEOUT", "2")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("RAY_ADDRESS", "local")
         with sharing_templates(tmp_path_factory.mktemp("store")) as store:
@@ -77,6 +82,7 @@ def _own_settings(tmp_path_factory):
 def _fresh_warnings():
     """Some warnings are given once in a process."""
     diagnosis._warned.clear()
+    waiting._last_warned.clear()
 
 
 @pytest.fixture(scope="session")
@@ -187,6 +193,15 @@ def s3_server(offline, tmp_path_factory):
 def s3(s3_server):
     """An empty store in S3."""
     return f"s3://tests/{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    """A link to the S3 server, which the test can spoil."""
+    with Proxy(os.environ["AWS_ENDPOINT_URL"]) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{relay.address}")
+        yield relay
+    stores._open.cache_clear()
 
 
 @pytest.fixture(params=["folder", "s3"])

@@ -3,11 +3,9 @@
 import os
 import secrets
 import shutil
-import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import pytest
 
 from agentenv_gym import Sandbox
@@ -42,65 +40,28 @@ def two_nodes(*, driver_has_vmm):
 
     The nodes' caches are `cache` and `other` in the cluster's `folder`.
     """
-    import ray
-    from ray._private import ray_constants
-    from ray.cluster_utils import Cluster
+    from agentenv_gym.cluster import local_cluster
 
-    home = Path(tempfile.gettempdir(), secrets.token_hex(4))
-    (home / "ray").mkdir(parents=True)
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_USAGE_STATS_ENABLED": 0}
-    variables |= {"RAY_AUTH_MODE": "disabled", "HOME": home, "PYTHONPATH": ROOT}
-    # A cluster leaves its address there, for every Ray program on the host to find.
-    variables |= {"RAY_TMPDIR": home, "AGENTENV_STORE": f"s3://tests/{secrets.token_hex(4)}"}
     with roomy_folder() as folder, pytest.MonkeyPatch.context() as patch:
         with_the_guest(folder / ("cache" if driver_has_vmm else "other"))
         whole_path = os.environ["PATH"]
-        drivers_path = whole_path if driver_has_vmm else _without_vmms(folder / "bin")
-        patch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
-        for name, value in variables.items():
-            patch.setenv(name, str(value))
-
-        def be_on(cache, path):
-            patch.setenv("AGENTENV_CACHE_DIR", str(folder / cache))
-            patch.setenv("PATH", path)
-
-        nodes = Cluster(enable_token_auth=False)
-        nodes.folder = folder
-        try:
-            be_on("cache", drivers_path)
-            # A dead node is noticed sooner, and a slow one still has long to answer.
-            checks = {"health_check_period_ms": 300, "health_check_timeout_ms": 60_000}
-            head = {"temp_dir": str(home), "_system_config": checks}
-            nodes.add_node(num_cpus=1, include_dashboard=False, **head)
-            be_on("other", whole_path)
-            nodes.add_node(num_cpus=1, include_dashboard=False)
-            be_on("cache", drivers_path)
-            patch.setenv("RAY_ADDRESS", nodes.address)
-            ray.init(nodes.address)
-            if driver_has_vmm:
-                # There is no network from which the other node could build the guest.
-                Sandbox().close()
-            yield nodes
-        finally:
-            release_placements()
-            ray.shutdown()
-            nodes.shutdown()
-            shutil.rmtree(home, ignore_errors=True)
-
-
-def kill_the_other_node(nodes):
-    """Kill the node's actors too, which would outlive its raylet by a moment."""
-    (node,) = nodes.worker_nodes
-    actors = psutil.Process(raylet_of(node)).children()
-    nodes.remove_node(node, allow_graceful=False)
-    for actor in actors:
-        with suppress(psutil.NoSuchProcess):
-            actor.kill()
-
-
-def raylet_of(node):
-    return node.all_processes["raylet"][0].process.pid
+        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("AGENTENV_STORE", f"s3://tests/{secrets.token_hex(4)}")
+        patch.setenv("AGENTENV_CACHE_DIR", str(folder / "cache"))
+        patch.setenv("PATH", whole_path if driver_has_vmm else _without_vmms(folder / "bin"))
+        with local_cluster.started() as cluster:
+            cluster.folder = folder
+            cluster.add_node({})
+            cluster.add_node({"AGENTENV_CACHE_DIR": str(folder / "other"), "PATH": whole_path})
+            patch.setenv("RAY_ADDRESS", cluster.address)
+            cluster.join()
+            try:
+                if driver_has_vmm:
+                    # There is no network from which the other node could build the guest.
+                    Sandbox().close()
+                yield cluster
+            finally:
+                release_placements()
 
 
 def _without_vmms(folder):

@@ -1,7 +1,6 @@
 """The headline benchmark: whole graded episodes, with and without time to think."""
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict
@@ -13,7 +12,7 @@ from agentenv_gym.bench.podman_episodes import PodmanSlots, build_image
 from agentenv_gym.bench.session import Session
 from agentenv_gym.bench.subjects import OURS, PODMAN
 from agentenv_gym.errors import HostError
-from agentenv_gym.host import programs
+from agentenv_gym.host import cpu, programs
 from agentenv_gym.tasks import load_tasks
 from agentenv_gym.tasks.task import spec_of
 
@@ -39,9 +38,7 @@ def episodes(session: Session) -> None:
     keywords = session.keywords | {"tasks": [task.folder for task in tasks.values()]}
     plans = {
         "no thinking": Plan(solutions, scale.compared_envs, 2, 0, keywords),
-        "thinking": Plan(
-            solutions, os.cpu_count() or 1, scale.tasks, scale.thinking_seconds, keywords
-        ),
+        "thinking": Plan(solutions, cpu.count(), scale.tasks, scale.thinking_seconds, keywords),
     }
     if session.podman:
         for task in tasks.values():

@@ -124,7 +124,7 @@ class Session:
         backend = open_backend(self._settings).platform()
         return {
             "cpu": cpu.model(),
-            "cpus": os.cpu_count(),
+            "cpus": cpu.count(),
             "memory_gib": round(memory.total_bytes() / (1 << 30), 1),
             "kernel": os.uname().release,
             "backend": f"{backend['backend']} {backend['vmm']}",

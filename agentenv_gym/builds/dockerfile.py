@@ -15,7 +15,7 @@ from agentenv_gym.images.image import IMAGES, Image
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.local.cache import fingerprint
 from agentenv_gym.storage.manifests.built import Built
-from agentenv_gym.storage.stores import open_store
+from agentenv_gym.storage.stores import store_of
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def image_of(
                 image = on_host.build(node, source, seconds, folder, show)
             else:
                 image = in_vm.Build(_with_network(settings), source, seconds, show).into(folder)
-        catalog.remember_name(open_store(node.store), str(source.context), image_id)
+        catalog.remember_name(store_of(node), str(source.context), image_id)
         return image
 
     usual = Built(node, IMAGES + image_id, Image, build_into)
@@ -51,7 +51,7 @@ def image_of(
 def announce(settings: Settings, source: Source) -> None:
     """Tell other builds of the instructions that one which is still to come begins with."""
     if settings.builder != "host" and not image_of(settings, source).exists():
-        prefixes.shared(open_store(settings.node.store), _with_user_args(source, settings))
+        prefixes.shared(store_of(settings.node), _with_user_args(source, settings))
 
 
 def _with_user_args(source: Source, settings: Settings) -> Source:

@@ -6,7 +6,6 @@ with prefix   that, after some first instructions that other Dockerfiles have to
 """
 
 import logging
-import os
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from agentenv_gym.builds.prefixes import Prefix
 from agentenv_gym.builds.source import Source
 from agentenv_gym.builds.stubs import Stub
 from agentenv_gym.errors import GuestError, LimitExceeded, SandboxOSError
+from agentenv_gym.host import cpu
 from agentenv_gym.images import catalog, reference
 from agentenv_gym.images.convert import Converter
 from agentenv_gym.images.image import BUILD_CACHE, IMAGES, Image, InvalidImage
@@ -30,7 +30,7 @@ from agentenv_gym.sandbox.vm.machine import Machine
 from agentenv_gym.settings import Settings, VmSettings
 from agentenv_gym.storage.local.cache import Cache, fingerprint
 from agentenv_gym.storage.manifests.built import Built
-from agentenv_gym.storage.stores import open_store
+from agentenv_gym.storage.stores import store_of
 from agentenv_gym.vmm import open_backend
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Build:
     def into(self, folder: Path) -> Image:
         """Build the image, and put its layers in an empty folder."""
         try:
-            shared = prefixes.shared(open_store(self._node.store), self._source)
+            shared = prefixes.shared(store_of(self._node), self._source)
             based = self._with_last_base(self._started())
             while True:
                 try:
@@ -188,7 +188,7 @@ class Build:
 def _vm_settings(settings: Settings) -> VmSettings:
     is_parallel = open_backend(settings.node).runs_cpus_in_parallel
     return VmSettings(
-        vcpus=min(os.cpu_count() or 1, _MAX_VCPUS) if is_parallel else 1,
+        vcpus=min(cpu.count(), _MAX_VCPUS) if is_parallel else 1,
         memory_mib=settings.build_memory_mib,
         disk_mib=settings.build_disk_mib,
         network=settings.build_network or "none",

@@ -16,9 +16,9 @@ from pathlib import Path
 from agentenv_gym.builds import instructions
 from agentenv_gym.builds.instructions import Instruction
 from agentenv_gym.builds.source import Source
+from agentenv_gym.host.threads import in_parallel
 from agentenv_gym.images.catalog import PREFIXES
 from agentenv_gym.storage.local.cache import fingerprint
-from agentenv_gym.storage.manifests.repository import in_parallel
 from agentenv_gym.storage.stores.interface import Store
 
 _SHARED = b"shared"

@@ -1,10 +1,10 @@
 """`agentenv-gym tasks build`: a suite's images and templates, on one host or on a cluster."""
 
 import json
-import os
 import sys
 from collections.abc import Iterator
 
+from agentenv_gym.host import cpu
 from agentenv_gym.host.text import encodable, printable
 from agentenv_gym.host.threads import as_they_finish
 from agentenv_gym.settings import Settings
@@ -48,4 +48,4 @@ def _build_all(
 
         if ray_runtime.has_cluster():
             return build_all(tasks, settings, jobs)
-    return as_they_finish(building.Builder(settings).build, tasks, jobs or os.cpu_count() or 1)
+    return as_they_finish(building.Builder(settings).build, tasks, jobs or cpu.count())

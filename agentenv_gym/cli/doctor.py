@@ -71,7 +71,7 @@ def doctor(as_json: AsJson = False, config: Config = None) -> None:
 def _system() -> Finding:
     found = f"{platform.system()} {platform.release()} on {platform.machine()}"
     if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
-        return Finding("system", "ok", f"{found}, {os.cpu_count()} CPUs")
+        return Finding("system", "ok", f"{found}, {cpu.count()} CPUs")
     return Finding("system", "fail", found, "Only Linux on x86-64 is supported.")
 
 

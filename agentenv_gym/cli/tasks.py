@@ -1,7 +1,6 @@
 """`agentenv-gym tasks`."""
 
 import json
-import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +15,7 @@ from agentenv_gym.cli.importing import report_import
 from agentenv_gym.cli.options import SOURCES, AsJson, Config, Exclude, Include, TaskSources
 from agentenv_gym.cli.tables import print_table
 from agentenv_gym.errors import InvalidArgument, InvalidTask, suggest
+from agentenv_gym.host import cpu
 from agentenv_gym.host.text import printable
 from agentenv_gym.settings import Settings
 from agentenv_gym.tasks import Task, authoring, screening
@@ -93,7 +93,7 @@ def check(
     ] = True,
     include: Include = None,
     exclude: Exclude = None,
-    jobs: Annotated[int, typer.Option(min=1, help="Tasks at a time.")] = os.cpu_count() or 1,
+    jobs: Annotated[int, typer.Option(min=1, help="Tasks at a time.")] = cpu.count(),
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
@@ -119,7 +119,7 @@ def import_tasks(
     verify: Annotated[
         bool, typer.Option(help="For swe, try each row's patches in its image.")
     ] = True,
-    jobs: Annotated[int, typer.Option(min=1, help="Rows at a time.")] = os.cpu_count() or 1,
+    jobs: Annotated[int, typer.Option(min=1, help="Rows at a time.")] = cpu.count(),
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:

@@ -67,6 +67,7 @@ def _page(stats: Stats, cpus: float, budget_mib: int) -> Group:
         "VMs": stats["vms"],
         "Standbys": stats["standbys"],
         "Cache": stats["cache"],
+        "Outages": stats["outages"],
         "Errors": stats["errors"],
     }
     lines = (

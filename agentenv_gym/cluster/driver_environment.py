@@ -10,7 +10,7 @@ from typing import Self
 from agentenv_gym import vmm
 from agentenv_gym.images import catalog
 from agentenv_gym.settings import PREFIX, EpisodeSettings, Settings
-from agentenv_gym.storage.stores.registry import LOGIN_VARIABLES
+from agentenv_gym.storage.stores.logins import LOGIN_VARIABLES
 from agentenv_gym.tasks import screening, sources, suites
 
 _OWN_PATHS = {"cache_dir", "firecracker"}

@@ -11,6 +11,7 @@ from agentenv_gym.cluster.driver_environment import DriverEnvironment, with_own_
 from agentenv_gym.cluster.outcome import Outcome
 from agentenv_gym.errors import InvalidState
 from agentenv_gym.host import event_loop
+from agentenv_gym.sandbox.idling import node_table
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.local.cache import Cache
 
@@ -25,7 +26,9 @@ class Keeper:
     def __init__(self, driver: DriverEnvironment, settings: Settings) -> None:
         driver.apply()
         self._objects: dict[str, Any] = {}
-        prometheus.export(Cache(with_own_paths(settings).cache_dir))
+        cache = Cache.of(with_own_paths(settings))
+        node_table.add_actor(cache)
+        prometheus.export(cache)
 
     async def call(self, key: str, function: bytes) -> bytes:
         """Call a function that blocks, in a thread of its own."""

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import psutil
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -18,6 +17,7 @@ from agentenv_gym import vmm
 from agentenv_gym.cluster.driver_environment import DriverEnvironment
 from agentenv_gym.cluster.outcome import Outcome
 from agentenv_gym.errors import AgentEnvError, HostError, SetupError
+from agentenv_gym.host import memory, waiting
 from agentenv_gym.sandbox import Snapshot
 from agentenv_gym.sandbox.snapshot import moved_to, source_of
 from agentenv_gym.sandbox.stored_snapshot import StoredSnapshot, pending_uploads
@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 Platform = frozenset[tuple[str, str]]
 """All that two nodes must have in common for one to restore the other's snapshots."""
 
+_AT_ONCE = "at_once"
 _SURVEY_SECONDS = 60.0
 _SURVEY_LIFE_SECONDS = 5.0
 
@@ -42,7 +43,11 @@ class Capacity:
 
 
 class NodeAgent:
-    """A Ray actor that runs jobs for the driver on one node, one after another."""
+    """A Ray actor that runs jobs for the driver on one node.
+
+    Jobs in the background run one after another. Those that the driver waits for have threads of
+    their own, so that an upload which waits for the store holds none of them up.
+    """
 
     def __init__(self, driver: DriverEnvironment) -> None:
         driver.apply()
@@ -63,7 +68,6 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self.drivers_node: str = ray.get_runtime_context().get_node_id()
         self._settings = settings.node
-        self._vm_bytes = settings.memory_mib << 20
         self._environment = DriverEnvironment.capture(settings.episode)
         self._agents: dict[str, Any] = {}
         self._agents_lock = threading.Lock()
@@ -90,15 +94,15 @@ class Cluster:
     def cpus(self) -> float:
         return max(1.0, sum(self._candidates().values()))
 
-    def place(self, vm_counts: list[int]) -> list[str]:
-        """Pick a node for each new actor, given its number of VMs: the one with the most memory."""
+    def place(self, sizes_mib: list[int]) -> list[str]:
+        """Pick a node for each new VM or actor of this much memory: the one with the most free."""
         if list(self._candidates()) == [self.drivers_node] and not self._has_spread:
-            return [self.drivers_node] * len(vm_counts)
+            return [self.drivers_node] * len(sizes_mib)
         self._has_spread = True
         capacities, chosen = self._recent_capacities(), []
-        for count in vm_counts:
+        for size in sizes_mib:
             node = max(capacities, key=lambda each: capacities[each].free_bytes)
-            left = capacities[node].free_bytes - count * self._vm_bytes
+            left = capacities[node].free_bytes - (size << 20)
             capacities[node] = replace(capacities[node], free_bytes=left)
             chosen.append(node)
         return chosen
@@ -112,8 +116,8 @@ class Cluster:
         if node == self.drivers_node:
             stored.adopt()
             return snapshot
-        upload = self._submit(node, partial(stored.share, Repository(self._settings).own_lease()))
-        self._last_jobs_of_uploads[stored.id] = self._submit(node, stored.delete_local_copy)
+        upload = self._queue(node, partial(stored.share, Repository(self._settings).own_lease()))
+        self._last_jobs_of_uploads[stored.id] = self._queue(node, stored.delete_local_copy)
         pending_uploads[stored.id] = partial(_result_of, upload)
         return moved_to(snapshot, self._settings)
 
@@ -131,7 +135,8 @@ class Cluster:
     def finish_uploads(self) -> None:
         """Wait for the snapshots that the driver has taken over, which must outlive the actors."""
         for name in list(self._last_jobs_of_uploads):
-            ray.wait([self._last_jobs_of_uploads.pop(name)])
+            with waiting.reported(f"the snapshot {name} to be uploaded"):
+                ray.wait([self._last_jobs_of_uploads.pop(name)])
             if wait := pending_uploads.pop(name, None):
                 try:
                     wait()
@@ -201,10 +206,16 @@ class Cluster:
             _result_of(self._submit(node, job))
 
     def _submit(self, node: str, job: Callable[[], object]) -> Any:
+        return self._agent_on(node).run.options(concurrency_group=_AT_ONCE).remote(job)
+
+    def _queue(self, node: str, job: Callable[[], object]) -> Any:
+        return self._agent_on(node).run.remote(job)
+
+    def _agent_on(self, node: str) -> Any:
         with self._agents_lock:
             if node not in self._agents:
                 self._agents[node] = start_actor(_NODE_AGENT, node, self.environment_for(node))
-            return self._agents[node].run.remote(job)
+            return self._agents[node]
 
 
 def start_actor(kind: Any, node: str, *arguments: object, **options: object) -> Any:
@@ -217,7 +228,7 @@ def _capacity_here(drivers: NodeSettings) -> Capacity:
     """Describe this node. Its own variables, such as its cache's path, beat the driver's values."""
     node = Settings.load(backend=drivers.backend).node.with_defaults(**dict(drivers))
     platform = frozenset(vmm.open_backend(node).platform().items())
-    return Capacity(platform, psutil.virtual_memory().available)
+    return Capacity(platform, memory.available_bytes())
 
 
 def _result_of(reference: Any, timeout: float | None = None) -> Any:
@@ -225,10 +236,11 @@ def _result_of(reference: Any, timeout: float | None = None) -> Any:
     if not ray.is_initialized():
         raise HostError("Ray was shut down before a node had answered")
     try:
-        outcome: Any = ray.get(reference, timeout=timeout)
+        with waiting.reported("another node to upload or delete a snapshot"):
+            outcome: Any = ray.get(reference, timeout=timeout)
     except RayError as error:
         raise HostError(f"a node of the cluster was lost: {error}") from error
     return outcome.get()
 
 
-_NODE_AGENT = ray.remote(NodeAgent)
+_NODE_AGENT = ray.remote(concurrency_groups={_AT_ONCE: 16})(NodeAgent)  # type: ignore[call-overload]

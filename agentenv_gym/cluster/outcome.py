@@ -7,6 +7,9 @@ import cloudpickle
 
 from agentenv_gym.errors import InvalidArgument, InvalidState
 
+LONG_CALL_SECONDS = 600.0
+"""A wait for an actor is logged after this long. A build or a grader often takes minutes."""
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -14,6 +17,20 @@ class Outcome:
 
     value: Any = None
     error: Exception | None = None
+
+    @staticmethod
+    def unpickled(data: bytes, sender: str) -> "Outcome":
+        """Read what `pickled` returned. If this process cannot, the outcome is an error."""
+        try:
+            outcome: Outcome = cloudpickle.loads(data)
+        except Exception as error:
+            failure = InvalidState(
+                f"{sender} sent back a value that cannot be unpickled here: {error!r}. Keep such "
+                "values out of `info`, observations and results."
+            )
+            failure.__cause__ = error
+            return Outcome(error=failure)
+        return outcome
 
     def get(self) -> Any:
         if self.error:

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-import cloudpickle
 import ray
 from ray.exceptions import RayError
 
@@ -20,10 +19,10 @@ from agentenv_gym.cluster import ray_runtime
 from agentenv_gym.cluster.driver_environment import with_own_paths
 from agentenv_gym.cluster.keeper import Keeper
 from agentenv_gym.cluster.nodes import Cluster, start_actor
-from agentenv_gym.cluster.outcome import for_an_actor
+from agentenv_gym.cluster.outcome import LONG_CALL_SECONDS, Outcome, for_an_actor
 from agentenv_gym.cluster.pool import ActorLost
 from agentenv_gym.errors import InvalidArgument
-from agentenv_gym.host import event_loop
+from agentenv_gym.host import event_loop, waiting
 from agentenv_gym.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -53,7 +52,8 @@ class _Actor:
         if not self.cluster.is_connected():
             raise ActorLost("Ray was shut down, and with it the VMs that were on its nodes")
         try:
-            yield self.handle
+            with waiting.reported(f"an actor on the node {self.node}", after=LONG_CALL_SECONDS):
+                yield self.handle
         except RayError as error:
             self.is_lost = True
             # An actor that was only out of reach has missed a call, and must not carry on.
@@ -131,22 +131,26 @@ class Placement:
                 )
             self.close = weakref.finalize(self, _release, resources.pop_all(), os.getpid())
 
-    def create(self, make: Callable[[Settings], T], settings: Settings) -> Remote[T]:
+    def create(
+        self, make: Callable[[Settings], T], settings: Settings, memory_mib: int
+    ) -> Remote[T]:
         """Call `make` on the node with the most room. If that node is lost, try one more."""
         try:
-            return self._create(make, settings)
+            return self._create(make, settings, memory_mib)
         except ActorLost:
-            return self._create(make, settings)
+            return self._create(make, settings, memory_mib)
 
-    def _create(self, make: Callable[[Settings], T], settings: Settings) -> Remote[T]:
+    def _create(
+        self, make: Callable[[Settings], T], settings: Settings, memory_mib: int
+    ) -> Remote[T]:
         with self._lock:
-            actor = self._actor_with_room()
+            actor = self._actor_with_room(memory_mib)
             made = Remote[T](actor)
         actor.create([made], None, partial(_make_one, make, settings))
         return made
 
-    def _actor_with_room(self) -> _Actor:
-        (node,) = self.cluster.place([1])
+    def _actor_with_room(self, memory_mib: int) -> _Actor:
+        (node,) = self.cluster.place([memory_mib])
         self._actors = [actor for actor in self._actors if not actor.is_lost]
         limit = self._settings.vms_per_actor or _VMS_PER_ACTOR
         for actor in self._actors:
@@ -183,7 +187,7 @@ async def _answer_to(sent: Any) -> Any:
 
 
 def _result_in(answer: Any) -> Any:
-    return cloudpickle.loads(answer).get()
+    return Outcome.unpickled(answer, "the Ray actor").get()
 
 
 def _forget_soon(actor: _Actor, key: str, owner: int) -> None:

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -15,10 +15,10 @@ from ray.exceptions import RayError
 
 from agentenv_gym.cluster import ray_runtime
 from agentenv_gym.cluster.nodes import Cluster, start_actor
-from agentenv_gym.cluster.outcome import Outcome, for_an_actor
+from agentenv_gym.cluster.outcome import LONG_CALL_SECONDS, Outcome, for_an_actor
 from agentenv_gym.cluster.worker import Hosted, Worker
 from agentenv_gym.errors import HostError, InvalidState
-from agentenv_gym.host import metrics
+from agentenv_gym.host import metrics, waiting
 from agentenv_gym.sandbox.idling.usage import Tallies
 from agentenv_gym.settings import Settings
 
@@ -49,7 +49,8 @@ class PendingCalls:
         # Ray cannot hand its answer to a future that was cancelled.
         answer = asyncio.wrap_future(self.reference.future())
         answer.add_done_callback(asyncio.Future.exception)
-        await asyncio.wait([answer])
+        with _waiting_for([self]):
+            await asyncio.wait([answer])
 
 
 class Pool(Generic[H, State]):
@@ -68,7 +69,7 @@ class Pool(Generic[H, State]):
     ) -> None:
         size = len(restart_states)
         self._make = for_an_actor(make, "env_fn")
-        self._owner = os.getpid()
+        self._owner, self._vm_mib = os.getpid(), settings.memory_mib
         self.restart_states = restart_states
         self._actors: dict[int, Any] = {}
         self._lock = threading.Lock()
@@ -108,15 +109,17 @@ class Pool(Generic[H, State]):
         """Wait for one of these batches, and return all that have been answered by then."""
         by_reference = {sent.reference: sent for sent in pending}
         references = list(by_reference)
-        ready, waiting = ray.wait(references, timeout=timeout)
-        if ready and waiting:
-            ready += ray.wait(waiting, num_returns=len(waiting), timeout=0)[0]
+        with _waiting_for(by_reference.values()):
+            ready, others = ray.wait(references, timeout=timeout)
+        if ready and others:
+            ready += ray.wait(others, num_returns=len(others), timeout=0)[0]
         return [by_reference[reference] for reference in ready]
 
     def outcomes_of(self, sent: PendingCalls) -> dict[int, Outcome]:
         """Wait for a batch's outcomes. If its actor has died, each has the error `ActorLost`."""
         try:
-            answers: Any = ray.get(sent.reference)
+            with _waiting_for([sent]):
+                answers: Any = ray.get(sent.reference)
         except RayError as error:
             group = sent.slots[0] // self._per_actor
             with self._lock:
@@ -125,7 +128,7 @@ class Pool(Generic[H, State]):
             metrics.count("env_errors", len(sent.slots), self.tally)
             lost = ActorLost(f"the Ray actor was lost ({type(error).__name__}): {error}")
             return dict.fromkeys(sent.slots, Outcome(error=lost))
-        return {slot: cloudpickle.loads(answer) for slot, answer in answers.items()}
+        return {slot: Outcome.unpickled(answer, f"slot {slot}") for slot, answer in answers.items()}
 
     def call(self, calls: Mapping[int, Call[H]]) -> dict[int, Outcome]:
         """Make calls and wait for them. Where an actor has died, its successor answers."""
@@ -142,7 +145,7 @@ class Pool(Generic[H, State]):
         actors = list(self._actors.values()) if self.cluster.is_connected() else []
         for answer in [actor.tallies.remote() for actor in actors]:
             # An actor that has died has no VMs to count. Its next call reports the loss.
-            with suppress(RayError):
+            with suppress(RayError), waiting.reported("an actor's statistics"):
                 found |= ray.get(answer)
         return found
 
@@ -155,7 +158,7 @@ class Pool(Generic[H, State]):
         groups = sorted({slot // self._per_actor for slot in slots} - self._actors.keys())
         everyone = range(len(self.restart_states))
         members = [everyone[group * self._per_actor :][: self._per_actor] for group in groups]
-        nodes = self.cluster.place([len(each) for each in members]) if groups else []
+        nodes = self.cluster.place([len(x) * self._vm_mib for x in members]) if groups else []
         for group, own, node in zip(groups, members, nodes, strict=True):
             states = {slot: cloudpickle.dumps(self.restart_states[slot]) for slot in own}
             arguments = self.cluster.environment_for(node), self._make, states
@@ -175,6 +178,11 @@ class Pool(Generic[H, State]):
                 self.cluster.close()
                 for actor in actors:
                     ray.kill(actor)
+
+
+def _waiting_for(pending: Iterable[PendingCalls]) -> AbstractContextManager[None]:
+    slot = next((sent.slots[0] for sent in pending), None)
+    return waiting.reported(f"the actor of slot {slot} to answer", after=LONG_CALL_SECONDS)
 
 
 _WORKER = ray.remote(Worker)

@@ -1,11 +1,14 @@
 """An actor's figures as Ray metrics, which Ray serves to Prometheus."""
 
-import threading
+import itertools
 import time
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
+from ray.util.metrics import Gauge
+
+from agentenv_gym.host import threads
 from agentenv_gym.sandbox.idling import usage
 from agentenv_gym.storage.local.cache import Cache
 
@@ -14,26 +17,19 @@ _EVERY_SECONDS = 15.0
 
 def export(cache: Cache) -> None:
     """Keep Ray's gauges up to date with this process's statistics, for as long as it runs."""
-    threading.Thread(
-        target=_keep_current, args=[cache], name="agentenv-metrics", daemon=True
-    ).start()
+    pauses = itertools.chain([0.0], itertools.repeat(_EVERY_SECONDS))
+    threads.repeat("metrics", partial(_update, cache, {}), lambda: time.sleep(next(pauses)))
 
 
-def _keep_current(cache: Cache) -> NoReturn:
-    from ray.util.metrics import Gauge
-
-    gauges: dict[str, Gauge] = {}
-    while True:
-        # If the figures cannot be read now, the gauges keep their values until the next round.
-        with suppress(OSError):
-            # All of a node's actors report its file helper, under the same `process` label.
-            for process, tally in usage.of_this_process(cache).items():
-                for group, figures in usage.summary({process: tally}).items():
-                    if group not in gauges:
-                        gauges[group] = Gauge(f"agentenv_{group}", group, ("figure", "process"))
-                    for figure, value in _flattened(figures):
-                        gauges[group].set(value, {"figure": figure, "process": process})
-        time.sleep(_EVERY_SECONDS)
+def _update(cache: Cache, gauges: dict[str, Gauge]) -> bool:
+    # All of a node's actors report its file helper, under the same `process` label.
+    for process, tally in usage.of_this_process(cache).items():
+        for group, figures in usage.summary({process: tally}).items():
+            if group not in gauges:
+                gauges[group] = Gauge(f"agentenv_{group}", group, ("figure", "process"))
+            for figure, value in _flattened(figures):
+                gauges[group].set(value, {"figure": figure, "process": process})
+    return True
 
 
 def _flattened(figures: Any, prefix: str = "") -> Iterator[tuple[str, float]]:

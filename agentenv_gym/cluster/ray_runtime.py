@@ -15,18 +15,15 @@ from urllib.parse import urlsplit
 
 import psutil
 import ray
-from ray._private import ray_constants
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-from ray._private.authentication.authentication_utils import is_token_auth_enabled
-from ray._private.utils import read_ray_address
 
+from agentenv_gym.cluster import ray_internals
 from agentenv_gym.errors import HostError, SetupError
-from agentenv_gym.host import children
+from agentenv_gym.host import children, waiting
 from agentenv_gym.storage.local import scratch
 
 logger = logging.getLogger(__name__)
 
-_PRIVATE_VARIABLES = {
+PRIVATE_VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     # VMs would inherit a nice of 15, and time out beside a busy trainer.
@@ -37,6 +34,7 @@ _OBJECT_STORE_BYTES = 256 << 20
 # Ray puts sockets 70 characters deep in its folder, and a socket's path may have 107.
 _MAX_TEMP_PATH_LENGTH = 8
 _PROBE_SECONDS = 5
+_CLIENT_PORT = 10001
 
 _lock = threading.RLock()
 _users = 0
@@ -78,46 +76,56 @@ def _start(options: Mapping[str, Any]) -> None:
         if (address := _address()) == "local":
             _start_private(options)
         else:
-            ray.init(address, logging_level=logging.WARNING, **options)
+            _join(address, options)
         _ours.callback(_shut_down, ray.get_runtime_context().get_node_id())
     except Exception as error:
         _ours.close()
         raise HostError(f"cannot start or join Ray: {error}") from error
 
 
-def _left_running() -> str | None:
-    """Return the address that `ray start` wrote down, if a Ray answers there.
+def _join(address: str, options: Mapping[str, Any]) -> None:
+    found = ray_internals.address_for_auto() if address == "auto" else address
+    if problem := _problem_at(found):
+        raise ConnectionError(
+            f"RAY_ADDRESS is {address!r}, and no Ray answers at {found} ({problem}). Start it, or "
+            "unset RAY_ADDRESS to run on this host alone."
+        )
+    with waiting.reported(f"the Ray at {found} to let this process join", after=20):
+        ray.init(address, logging_level=logging.WARNING, **options)
 
-    That file outlives a Ray that was killed, and `ray.init` would try it for a quarter of an hour.
-    """
-    if not (address := read_ray_address()):
+
+def _left_running() -> str | None:
+    """Return the address that `ray start` wrote down, if a Ray answers there."""
+    address = ray_internals.address_of_last_start()
+    if address and (problem := _problem_at(address)):
+        logger.warning("The Ray at %s is gone, and will not be joined: %s", address, problem)
         return None
+    return address or None
+
+
+def _problem_at(address: str) -> str | None:
+    """Say why nothing answers at an address. `ray.init` would try it for a quarter of an hour."""
     try:
-        parts = urlsplit(f"//{address}")
-        socket.create_connection((parts.hostname, parts.port or 0), _PROBE_SECONDS).close()
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        port = parts.port or (_CLIENT_PORT if parts.scheme else 0)
+        socket.create_connection((parts.hostname, port), _PROBE_SECONDS).close()
     except (OSError, ValueError) as error:
-        logger.warning("The Ray at %s is gone, and will not be joined: %s", address, error)
-        return None
-    return address
+        return str(error)
+    return None
 
 
 def _start_private(options: Mapping[str, Any]) -> None:
     home = scratch.own_folder(temp_root())
     _ours.callback(scratch.remove, home)
-    # Without this file Ray asks cloud metadata addresses where it is, even with statistics off.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    forbid_metadata_probes(home)
     # This process remembers Ray's access token, so every Ray that it starts must share one.
     # It is the one in the user's home, made here as `ray.init` would make it.
     # If tokens are off or the home is not writable, there is no token to share.
     with suppress(OSError, RuntimeError):
-        ensure_token_if_auth_enabled()
+        ray_internals.make_token()
         (home / _TOKEN).parent.mkdir(mode=0o700)
         shutil.copy(Path.home() / _TOKEN, home / _TOKEN)
-    # Ray reads the variable when it is imported, which the user may have done long ago.
-    _ours.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    # Under `uv run`, Ray would upload the working folder and build a new environment for it.
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    _ours.enter_context(ray_internals.on_loopback())
 
     def start() -> None:
         ray.init(
@@ -133,19 +141,24 @@ def _start_private(options: Mapping[str, Any]) -> None:
     user_base = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
     own = {"HOME": str(home), "PYTHONUSERBASE": user_base}
     # This process has read the variable once and for all, and Ray's others must agree with it.
-    if not is_token_auth_enabled():
+    if not ray_internals.uses_tokens():
         own["RAY_AUTH_MODE"] = "disabled"
-    with _variables(_PRIVATE_VARIABLES | own):
+    with with_variables(PRIVATE_VARIABLES | own):
         if threading.current_thread() is threading.main_thread():
             start()
         else:
             children.on_lasting_thread(start).result()
     # When the rest of Ray dies with us, its two agents spend a minute trying to report that.
-    # No public call of Ray's names the processes that it has started.
-    node: Any = ray._private.worker._global_node  # noqa: SLF001
-    (raylet,) = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
-    agents = psutil.Process(raylet.process.pid).children()
+    agents = psutil.Process(ray_internals.raylet_pid()).children()
     _ours.enter_context(children.dying_with_us(agent.pid for agent in agents))
+
+
+def forbid_metadata_probes(home: Path) -> None:
+    """Keep a Ray with this HOME from asking cloud metadata addresses where it is.
+
+    Without this file it does so, even with statistics off.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
 
 
 def _shut_down(node_id: str) -> None:
@@ -166,7 +179,7 @@ def temp_root() -> Path:
 
 
 @contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
+def with_variables(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

@@ -14,7 +14,9 @@ from agentenv_gym.sandbox import Sandbox
 from agentenv_gym.sandbox.sandbox import as_sandbox
 from agentenv_gym.settings import Settings
 from agentenv_gym.tasks import Task
+from agentenv_gym.tasks.environments import memory_mib_of
 from agentenv_gym.tasks.grading.grader import RewardFn
+from agentenv_gym.tasks.task import spec_of
 
 
 class RemoteSeries:
@@ -30,7 +32,8 @@ class RemoteSeries:
         if task != self._task:
             self.close()
             make = partial(_series_of, portable(task), self._reward_fn)
-            self._series = self._placement.create(make, self._settings)
+            size = memory_mib_of(spec_of(task), self._settings)
+            self._series = self._placement.create(make, self._settings, size)
         # Until this has worked, the actor may be a lost one, which the next try must not use.
         self._task = None
         self._remote().call(lambda series: series.begin(series.task_set.tasks[0]))

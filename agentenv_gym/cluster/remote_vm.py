@@ -17,22 +17,28 @@ from agentenv_gym.sandbox.vm.client.relay import Relay, RelayedMachine, Request,
 from agentenv_gym.settings import NodeSettings, Settings
 from agentenv_gym.storage.local.cache import Cache
 from agentenv_gym.tasks import Task
+from agentenv_gym.tasks.environments import memory_mib_of
+from agentenv_gym.tasks.task import spec_of
 
 T = TypeVar("T")
 
 
 def start(source: sources.Source, settings: Settings) -> "RemoteVm":
+    size = settings.memory_mib
     if isinstance(source, Task):
+        size = memory_mib_of(spec_of(source), settings)
         source = portable(source)
     sent = Parcel.of(source) if isinstance(source, Path) else source
-    return RemoteVm(placement_for(settings).create(partial(_start, sent), settings), settings.node)
+    served = placement_for(settings).create(partial(_start, sent), settings, size)
+    return RemoteVm(served, settings.node)
 
 
 def restore(snapshot: Snapshot | str, settings: Settings) -> "RemoteVm":
     placement, stored = placement_for(settings), find(snapshot, settings.node)
     placement.cluster.share(stored, placement.cluster.drivers_node)
     start_it = partial(_restore, stored.id, stored.node.store)
-    return RemoteVm(placement.create(start_it, settings), settings.node)
+    size = stored.locate()[0].shape.memory_mib
+    return RemoteVm(placement.create(start_it, settings, size), settings.node)
 
 
 class ServedVm:

@@ -11,7 +11,7 @@ from agentenv_gym.cluster import prometheus
 from agentenv_gym.cluster.driver_environment import DriverEnvironment
 from agentenv_gym.cluster.outcome import Outcome
 from agentenv_gym.errors import AgentEnvError
-from agentenv_gym.sandbox.idling import usage
+from agentenv_gym.sandbox.idling import node_table, usage
 from agentenv_gym.storage.local import scratch
 from agentenv_gym.storage.local.cache import Cache
 
@@ -76,5 +76,6 @@ class Worker:
             self._slots[index] = make(state)
             if self._cache is None:
                 self._cache = self._slots[index].cache
+                node_table.add_actor(self._cache)
                 prometheus.export(self._cache)
         return self._slots[index]

@@ -3,12 +3,16 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from agentenv_gym.errors import AgentEnvError, GuestError, HostError
+from agentenv_gym.host import threads
 from agentenv_gym.sandbox import Snapshot
 from agentenv_gym.sandbox.snapshot import source_of
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Checkpoints:
@@ -30,7 +34,7 @@ class Checkpoints:
         if step - self._last_step >= self._every and (not self._upload or self._upload.done()):
             self._last_step = step
             try:
-                self._upload = self._thread.submit(self._persist, take())
+                self._upload = self._submit(self._persist, take())
             except (GuestError, HostError) as error:
                 logger.warning("No checkpoint at step %d: %s", step, error)
 
@@ -41,14 +45,17 @@ class Checkpoints:
         time is kept too, and only older ones are deleted.
         """
         if self._reported:
-            self._thread.submit(self._drop_before, self._reported)
+            self._submit(self._drop_before, self._reported)
         self._reported = next(iter(self._durable[-1:]), None)
         return self._reported.id if self._reported else ""
 
     def finish(self, *, keep_reported: bool, wait: bool = False) -> None:
         """Delete all the checkpoints, or all but the one that was reported last."""
-        self._thread.submit(self._drop_all_but, self._reported if keep_reported else None)
+        self._submit(self._drop_all_but, self._reported if keep_reported else None)
         self._thread.shutdown(wait)
+
+    def _submit(self, job: Callable[[T], None], argument: T) -> Future[None]:
+        return self._thread.submit(threads.logging_failures("checkpoints")(job), argument)
 
     def _persist(self, snapshot: Snapshot) -> None:
         try:

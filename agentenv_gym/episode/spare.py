@@ -13,6 +13,8 @@ from agentenv_gym.tasks.format.spec import TaskSpec
 logger = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 3.0
+# A stage that takes longer is probably waiting for a store, which a new VM may not need.
+_TAKE_SECONDS = 15.0
 
 
 class Spare:
@@ -62,8 +64,14 @@ class Spare:
     def take(self) -> ManagedVm | None:
         """Return the VM, paused, if it works. A stage that has begun is waited for."""
         self.has_work = False
-        with self._stage_lock:
+        if not self._stage_lock.acquire(timeout=_TAKE_SECONDS):
+            # The stage closes the VM when it ends.
+            self._is_closed = True
+            return None
+        try:
             vm, self.vm = self.vm, None
+        finally:
+            self._stage_lock.release()
         if vm and not vm.lifecycle.claim():
             vm.close()
             return None

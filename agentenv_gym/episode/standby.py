@@ -8,7 +8,7 @@ from functools import partial
 from agentenv_gym.episode import warm_up
 from agentenv_gym.episode.spare import Spare
 from agentenv_gym.errors import AgentEnvError
-from agentenv_gym.host import metrics
+from agentenv_gym.host import metrics, threads, waiting
 from agentenv_gym.sandbox.managed_vm import ManagedVm
 from agentenv_gym.tasks.format.spec import TaskSpec
 from agentenv_gym.tasks.templates import Templates
@@ -83,15 +83,15 @@ class Standby:
     def change_over(self, old: ManagedVm, new: ManagedVm) -> None:
         """Refuse further use of `old`. Another thread wakes `new`, and then ends the old VMM."""
         old.lifecycle.retire()
-        thread = threading.Thread(target=_change_over, args=(old, new), name="agentenv-reset")
+        thread = threads.start("reset", _change_over, old, new, daemon=False)
         self._closing_threads = [*filter(threading.Thread.is_alive, self._closing_threads), thread]
-        thread.start()
 
     def close(self) -> None:
         for spare in self._spares():
             spare.close(wait=True)
-        for thread in self._closing_threads:
-            thread.join()
+        with waiting.reported("the VM of an earlier episode to end"):
+            for thread in self._closing_threads:
+                thread.join()
 
     def _spare(
         self, task: TaskSpec, exercises: Iterable[warm_up.Exercise], *, is_grader: bool

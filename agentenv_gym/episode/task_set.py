@@ -1,5 +1,7 @@
 """`TaskSet`: the tasks that an env can play, with its settings and its means of grading."""
 
+import math
+import statistics
 from functools import partial
 
 from agentenv_gym.episode.standby import Standby
@@ -7,6 +9,7 @@ from agentenv_gym.errors import InvalidArgument, InvalidTask, suggest
 from agentenv_gym.sandbox.templates import proxy
 from agentenv_gym.settings import Settings
 from agentenv_gym.tasks import Task, screening
+from agentenv_gym.tasks.environments import memory_mib_of
 from agentenv_gym.tasks.format.in_memory import InMemoryFolder
 from agentenv_gym.tasks.graders import Graders
 from agentenv_gym.tasks.grading.grader import RewardFn, grade_with
@@ -16,6 +19,7 @@ from agentenv_gym.tasks.task import spec_of
 from agentenv_gym.tasks.templates import Templates
 
 _NAMED_IN_AN_ERROR = 15
+_SAMPLED_TASKS = 100
 
 
 class TaskSet:
@@ -76,6 +80,11 @@ class TaskSet:
                 "id of its own, and pass them all as `tasks` when you make the env."
             )
         return found
+
+    def mean_memory_mib(self) -> int:
+        """Return the memory of a policy's VM, on average over a sample of the tasks."""
+        sample = self.tasks[:: math.ceil(len(self.tasks) / _SAMPLED_TASKS)]
+        return round(statistics.mean(memory_mib_of(spec_of(x), self.settings) for x in sample))
 
     def prepare_grader(self, task: Task) -> None:
         """Build all that grading needs, so that a broken task fails before it is played."""

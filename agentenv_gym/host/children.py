@@ -2,12 +2,13 @@
 
 import fcntl
 import functools
+import logging
 import os
 import queue
+import select
 import signal
 import subprocess
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -15,11 +16,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TypeVar
 
-from agentenv_gym.host import linux, programs
+from agentenv_gym.host import linux, programs, threads
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 SIGNALS_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
+
+_EXIT_SECONDS = 10.0
 
 # The write ends of the pipes whose closing kills a child. See `_kill_on_close`.
 _lifelines: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
@@ -83,10 +88,25 @@ def spawn(
 
 
 def end(process: subprocess.Popen[bytes]) -> None:
+    """Kill a child. One that is stuck in a read of a FUSE file is reaped when that read ends."""
     process.kill()
-    process.wait()
     if process.stdin:
         process.stdin.close()
+    if _exits_soon(process):
+        process.wait()
+    else:
+        logger.warning("The process %d was killed, but still waits for a file.", process.pid)
+        threads.start("reaper", process.wait)
+
+
+def _exits_soon(process: subprocess.Popen[bytes]) -> bool:
+    if process.poll() is None:
+        # Without a descriptor to spare, or if another thread has reaped it, `wait` will do.
+        with suppress(OSError), open(linux.pidfd_open(process.pid), "rb", buffering=0) as handle:
+            watch = select.poll()
+            watch.register(handle, select.POLLIN)
+            return bool(watch.poll(_EXIT_SECONDS * 1000))
+    return True
 
 
 @contextmanager
@@ -141,7 +161,7 @@ def _jobs(pid: int, confine: Callable[[], None] | None) -> queue.SimpleQueue[Cal
         while True:
             jobs.get()()
 
-    threading.Thread(target=serve, name="agentenv-spawner", daemon=True).start()
+    threads.start("spawner", serve)
     if confine:
         _submit(jobs, confine).result()
     return jobs

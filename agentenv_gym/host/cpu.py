@@ -1,15 +1,20 @@
-"""What this host's CPU is, and whether it can run KVM guests."""
+"""What this host's CPU is, how much of it we may use, and whether it can run KVM guests."""
 
 import ctypes
 import functools
+import math
 import mmap
 import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from agentenv_gym.host import container
+
 # rdtsc; shl rdx, 32; or rax, rdx; ret
 _READ_TSC = bytes.fromhex("0f31 48c1e220 4809d0 c3")
+# A quota is enforced in periods of 0.1 s, so a shorter measurement would say little.
+_LOAD_SECONDS = 0.2
 
 
 def model() -> str:
@@ -17,10 +22,34 @@ def model() -> str:
     return f"{info['model name']} (family {info['cpu family']}, model {info['model']})"
 
 
+@functools.cache
+def count() -> int:
+    """Return how many CPUs this process can keep busy, by its affinity and its cgroup's quota."""
+    return math.ceil(min([len(os.sched_getaffinity(0)), *container.cpu_quotas()]))
+
+
 def has_idle_cpu() -> bool:
-    """Tell whether, at this instant, there are no more runnable threads than CPUs, with ours."""
-    runnable = Path("/proc/loadavg").read_bytes().split()[3].partition(b"/")[0]
-    return int(runnable) <= (os.cpu_count() or 1)
+    """Tell whether the host has a CPU to spare at this instant, and our cgroup may use it."""
+    on_host = os.cpu_count() or 1
+    runnable = int(Path("/proc/loadavg").read_bytes().split()[3].partition(b"/")[0])
+    return runnable <= on_host and (count() == on_host or _own_load.cpus() < count() - 0.5)
+
+
+class _Load:
+    """How many CPUs this process's cgroup has lately kept busy."""
+
+    def __init__(self) -> None:
+        self._measured_at = self._seconds = self._cpus = 0.0
+
+    def cpus(self) -> float:
+        if (elapsed := time.monotonic() - self._measured_at) > _LOAD_SECONDS:
+            before, self._seconds = self._seconds, container.cpu_seconds()
+            self._cpus = (self._seconds - before) / elapsed
+            self._measured_at += elapsed
+        return self._cpus
+
+
+_own_load = _Load()
 
 
 def queued_seconds(pid: int) -> float:

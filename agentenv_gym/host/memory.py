@@ -8,17 +8,20 @@ from pathlib import Path
 
 import psutil
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from agentenv_gym.host import container
 
 
 @functools.cache
 def total_bytes() -> int:
-    limits = [int(psutil.virtual_memory().total)]
-    for path in _CONTAINER_LIMITS:
-        # A host has at most one of these files, and "max" in it means that there is no limit.
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    """Return the host's memory, or the limit of this process's cgroup if that is less."""
+    limits = [each.total_bytes for each in container.memory_limits()]
+    return min([int(psutil.virtual_memory().total), *limits])
+
+
+def available_bytes() -> int:
+    """Return how much more memory this process and its children could take."""
+    limits = [each.available_bytes for each in container.memory_limits()]
+    return min([int(psutil.virtual_memory().available), *limits])
 
 
 def private_bytes(pid: int) -> int:

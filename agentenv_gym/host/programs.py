@@ -12,6 +12,7 @@ from agentenv_gym.errors import SetupError
 
 PACKAGES = {
     "buildah": "buildah",
+    "docker-registry": "docker-registry",
     "git": "git",
     "mke2fs": "e2fsprogs",
     "mksquashfs": "squashfs-tools",

@@ -27,12 +27,16 @@ from agentenv_gym.settings import NodeSettings
 from agentenv_gym.storage.local.cache import Cache, fingerprint
 from agentenv_gym.storage.manifests.built import Built
 from agentenv_gym.storage.manifests.repository import EXCLUSIVE
-from agentenv_gym.storage.stores import lease, open_store
+from agentenv_gym.storage.stores import lease, store_of
 from agentenv_gym.storage.stores.interface import Store
+from agentenv_gym.storage.stores.patient import PatientStore
 
 logger = logging.getLogger(__name__)
 
 NAMES, TAGS, PREFIXES = "names/", "tags/", "prefixes/"
+
+# How long a registry is given to say what a tag means now, if we have the image that it meant.
+_BRIEF_SECONDS = 15.0
 
 run_id = secrets.token_hex(8)
 """Identifies this run. A vector env's actors use the id of the process that made the env."""
@@ -73,7 +77,7 @@ _answers: dict[_LookupKey, Name] = {}
 def named(node: NodeSettings, text: object, base: Path = Path()) -> Built[Image]:
     """Return the image that a registry reference, `oci:` or `docker-archive:` names."""
     found = reference.mapped(reference.parse(text, base), node.image_map)
-    store = open_store(node.store)
+    store = store_of(node)
     if isinstance(found, OnDisk):
         lookup = _LookupKey(node.store, str(found), _version_on_disk(found))
         name = _resolve_once(lookup, store, lambda: _identify(found))
@@ -126,28 +130,29 @@ def _version_on_disk(image: OnDisk) -> tuple[int, int]:
     return status.st_mtime_ns, status.st_size
 
 
-def _pinned_for_run(store: Store, image: InRegistry) -> Name:
+def _pinned_for_run(store: PatientStore, image: InRegistry) -> Name:
     """Resolve a tag once for the run, so that all its nodes use the same image."""
     key = f"{TAGS}{run_id}-{fingerprint(str(image))}"
     if name := _read(store, key):
         return name
-    with lease.exclusive(store, EXCLUSIVE, fingerprint(key)):
+    with lease.exclusive(store, EXCLUSIVE, fingerprint(key), f"another process to look up {image}"):
         if not (name := _read(store, key)):
             _write(store, key, name := _resolve(store, image))
     return name
 
 
-def _resolve(store: Store, image: InRegistry) -> Name:
+def _resolve(store: PatientStore, image: InRegistry) -> Name:
     last = _read(store, NAMES + fingerprint(str(image)))
     if last and image.version.startswith("@"):
         return last
-    try:
-        pinned, manifest = skopeo.pin(image)
-    except HostError as error:
-        if not (last and store.stat(IMAGES + last.id)):
-            raise
-        logger.warning("Using what %s meant last time: %s", image, error)
-        return last
+    if last and store.stat(IMAGES + last.id):
+        try:
+            pinned, manifest = skopeo.pin(image, outage_seconds=0, timeout=_BRIEF_SECONDS)
+        except HostError as error:
+            logger.warning("Using what %s meant last time: %s", image, error)
+            return last
+    else:
+        pinned, manifest = skopeo.pin(image, store.outage_seconds)
     image_id = manifest["config"]["digest"].removeprefix("sha256:")
     return Name(name=str(image), id=image_id, source=str(pinned))
 

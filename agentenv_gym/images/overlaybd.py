@@ -12,9 +12,13 @@ from agentenv_gym.storage.formats import zfile
 from agentenv_gym.storage.layers.remote import Source
 from agentenv_gym.storage.local import blobs
 
-_MARK = "containerd.io/snapshot/overlaybd/blob-digest"
+MARK = "containerd.io/snapshot/overlaybd/blob-digest"
+"""The annotation by which a layer in this format is known."""
+
 _OTHER_FORMATS = ("turbo-oci", "fastoci")
 _PROBE_BYTES = 8192
+# This is short, since an image that cannot be probed is downloaded whole.
+_PROBE_OUTAGE_SECONDS = 10.0
 _COPY_BYTES = 8 << 20
 
 
@@ -22,17 +26,18 @@ def is_overlaybd(name: str, manifest: dict[str, Any]) -> bool:
     keys = [key for layer in manifest["layers"] for key in layer.get("annotations") or {}]
     if any(other in key for key in keys for other in _OTHER_FORMATS):
         raise InvalidImage(f"cannot use the image {name}: TurboOCI is not supported")
-    return _MARK in keys
+    return MARK in keys
 
 
 def locate(repository: str, layer: dict[str, Any]) -> Source | None:
     """Return where a layer lies in its registry, if its blocks can be checked as they are read."""
     blob = Source(location=repository, key=layer["digest"], size=layer["size"])
-    start, size = _contents(blob.fetch, blob.size)
+    start, size = _contents(blob.fetcher(_PROBE_OUTAGE_SECONDS), blob.size)
     source = blob.model_copy(update={"start": start, "size": size})
+    fetch = source.fetcher(_PROBE_OUTAGE_SECONDS)
     is_checked = (
-        zfile.is_zfile(source.fetch(0, min(size, _PROBE_BYTES)))
-        and zfile.Reader(source.fetch, size, str(source)).has_checksums
+        zfile.is_zfile(fetch(0, min(size, _PROBE_BYTES)))
+        and zfile.Reader(fetch, size, str(source)).has_checksums
     )
     return source if is_checked else None
 

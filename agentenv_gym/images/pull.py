@@ -2,33 +2,37 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from agentenv_gym.errors import HostError
 from agentenv_gym.host import progress
+from agentenv_gym.host.threads import in_parallel
 from agentenv_gym.images import overlaybd, skopeo
 from agentenv_gym.images.convert import Converter
 from agentenv_gym.images.image import Image, InvalidImage
 from agentenv_gym.images.reference import InRegistry, Reference
 from agentenv_gym.storage.local import eviction
 from agentenv_gym.storage.local.cache import Cache
-from agentenv_gym.storage.manifests.repository import in_parallel
+
+logger = logging.getLogger(__name__)
 
 
 def pull(cache: Cache, name: str, source: Reference, image_id: str, folder: Path) -> Image:
     """Put the layers of the image with this id, which lies at `source`, in an empty folder."""
     with progress.working(f"Pulling {name}") as show, cache.temporary_folder() as blobs:
-        config = skopeo.config(source)
+        patience = cache.outage_seconds
+        config = skopeo.config(source, patience)
         if isinstance(source, InRegistry):
-            manifest = skopeo.pin(source)[1]
+            manifest = skopeo.pin(source, patience)[1]
             if image := _remote_image(name, source, manifest, json.loads(config)):
                 return image
             eviction.make_room(cache, sum(layer["size"] for layer in manifest["layers"]))
         show("downloading")
-        skopeo.copy(source, blobs)
-        if hashlib.sha256(skopeo.config(source)).hexdigest() != image_id:
+        skopeo.copy(source, blobs, patience)
+        if hashlib.sha256(skopeo.config(source, patience)).hexdigest() != image_id:
             raise HostError(f"the image {name} changed while it was read: try again")
         return convert(cache, name, blobs, folder, show)
 
@@ -69,7 +73,12 @@ def _remote_image(
     if not overlaybd.is_overlaybd(name, manifest):
         return None
     layers = manifest["layers"]
-    found = in_parallel(lambda layer: overlaybd.locate(source.repository, layer), layers)
+    try:
+        found = in_parallel(lambda layer: overlaybd.locate(source.repository, layer), layers)
+    except HostError as error:
+        # skopeo knows more ways to a registry than we do, such as mirrors and private CAs.
+        logger.warning("%s cannot be read on demand, so it is downloaded whole: %s", name, error)
+        return None
     if not all(found):
         return None
     return Image.of(

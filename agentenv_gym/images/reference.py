@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentenv_gym.images.image import InvalidImage
-from agentenv_gym.storage.stores.registry import HUB, SCHEME
+from agentenv_gym.storage.stores.logins import HUB
+from agentenv_gym.storage.stores.registry import SCHEME
 
 _TRANSPORTS = ("oci:", "docker-archive:")
 _REFERENCE = re.compile(

@@ -54,6 +54,7 @@ class Link:
         self.namespace = namespace
         self.refused_names: Callable[[], int] = int
         """Returns how many of the VM's DNS queries have been refused."""
+        self._resolver_failure: Callable[[], str] = str
         self._uplink: subprocess.Popen[bytes] | None = None
 
     def open_tap(self) -> int:
@@ -65,7 +66,9 @@ class Link:
             fcntl.ioctl(tap, _TUNSETOWNER, user)
 
     def fault(self) -> HostError | None:
-        """Return why the link has stopped working, if it was stopped from outside."""
+        """Return why the link has stopped working, if the fault lies outside the guest."""
+        if failure := self._resolver_failure():
+            return HostError(f"the VM's firewall could not open an allowed address: {failure}")
         code = self._uplink.poll() if self._uplink else None
         if code is not None and -code in children.SIGNALS_FROM_OUTSIDE:
             return HostError(f"the VM's network was ended by a signal (number {-code})")
@@ -82,6 +85,7 @@ class Link:
         resolver = Resolver(listener, policy, lambda new: inside(lambda: rules.allow(new)))
         resources.callback(resolver.close)
         self.refused_names = lambda: resolver.refusals
+        self._resolver_failure = lambda: resolver.failure
         self._uplink = _start_uplink(self.namespace, folder, resources)
 
 

@@ -13,6 +13,7 @@ import dns.rcode
 import dns.rdatatype
 import dns.rrset
 
+from agentenv_gym.host import threads
 from agentenv_gym.network.policy import Policy
 
 logger = logging.getLogger(__name__)
@@ -34,10 +35,12 @@ class Resolver:
         self._listener, self._policy, self._allow = listener, policy, allow
         self.refusals = 0
         """How many of the VM's queries have been answered with NXDOMAIN."""
+        self.failure = ""
+        """Why an address that the VM may reach could not be opened, if that has happened."""
         self._opened: set[IPv4Address] = set()
         self._lock = threading.Lock()
         self._is_closed = False
-        threading.Thread(target=self._serve, name="agentenv-dns", daemon=True).start()
+        threads.start("dns", self._serve)
 
     def close(self) -> None:
         with self._lock:
@@ -51,14 +54,19 @@ class Resolver:
             # A restored guest may use addresses that it resolved before its snapshot, so the listed
             # names are opened in advance.
             for name in self._policy.names:
-                self._look_up(name)
+                with threads.logging_failures("dns"):
+                    self._look_up(name)
             while not self._is_closed:
-                try:
-                    query, guest = self._listener.recvfrom(_MAX_QUERY_BYTES)
-                    self._listener.sendto(self._answer(dns.message.from_wire(query)), guest)
-                except (OSError, ValueError, dns.exception.DNSException) as error:
-                    # The guest can send anything, and `close` causes an empty read.
-                    logger.debug("Dropped a DNS query: %r", error)
+                with threads.logging_failures("dns"):
+                    self._serve_one()
+
+    def _serve_one(self) -> None:
+        try:
+            query, guest = self._listener.recvfrom(_MAX_QUERY_BYTES)
+            self._listener.sendto(self._answer(dns.message.from_wire(query)), guest)
+        except (OSError, ValueError, dns.exception.DNSException) as error:
+            # The guest can send anything, and `close` causes an empty read.
+            logger.debug("Dropped a DNS query: %r", error)
 
     def _answer(self, query: dns.message.Message) -> bytes:
         (question,) = query.question
@@ -77,6 +85,10 @@ class Resolver:
         new = set() if self._policy.is_public else set(addresses) - self._opened
         with self._lock:
             if new and not self._is_closed and len(self._opened) < _MAX_OPENED_ADDRESSES:
-                self._allow(new)
+                try:
+                    self._allow(new)
+                except Exception as error:
+                    self.failure = repr(error)
+                    raise
                 self._opened |= new
         return addresses

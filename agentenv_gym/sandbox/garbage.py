@@ -4,6 +4,7 @@ import json
 import math
 
 from agentenv_gym.errors import host_errors
+from agentenv_gym.host.threads import in_parallel
 from agentenv_gym.images.catalog import PREFIXES, TAGS
 from agentenv_gym.images.image import BUILD_CACHE, IMAGES, Image
 from agentenv_gym.sandbox.vm.bundle import SNAPSHOTS, TEMPLATES, Manifest
@@ -17,7 +18,6 @@ from agentenv_gym.storage.manifests.repository import (
     STORED_LAYERS,
     UPLOAD,
     Repository,
-    in_parallel,
 )
 from agentenv_gym.storage.stores import lease
 from agentenv_gym.storage.stores.folder import INCOMING
@@ -36,28 +36,23 @@ def collect_store(repository: Repository) -> int:
     with host_errors("release this node's layers"):
         repository.pins.release_unused()
     with Lease(store, COLLECTION) as collecting:
-        now = collecting.now()
+        now, grace = collecting.now(), store.outage_seconds
         # An upload writes its record before it drops its lease, so those leases are read first.
-        needed = _announced(store, collecting.others(UPLOAD))
+        needed = _announced(store, collecting.others(UPLOAD, grace))
         stale = _stale_build_cache(store, now)
         in_parallel(store.delete, [each.key for each in stale])
         stored = [(each, kind) for prefix, kind in _RECORDS.items() for each in store.list(prefix)]
         records = in_parallel(lambda each: repository.read(each[0].key, each[1], now), stored)
         needed.update(name for record in records if record for name in record.digests())
         # A reader announces itself before it last looks at its record, so these are read last.
-        needed |= _announced(store, collecting.others(pins.KIND))
+        needed |= _announced(store, collecting.others(pins.KIND, grace))
         orphans = [each for (each, _), record in zip(stored, records, strict=True) if not record]
         layers = store.list(STORED_LAYERS)
         unused = [x for x in layers if x.key.removeprefix(STORED_LAYERS) not in needed]
-        leftovers = _leftovers(store, now)
-
-        def delete(each: Object) -> None:
-            collecting.check()
-            store.delete(each.key)
-
+        leftovers = _leftovers(store, now - grace)
         # Records go first, so that none is ever left without its layers.
         for group in orphans, unused, leftovers:
-            in_parallel(delete, group)
+            in_parallel(collecting.guarded_store.delete, [each.key for each in group])
     return sum(each.size for each in (*stale, *orphans, *unused, *leftovers))
 
 

@@ -1,6 +1,5 @@
 """`ManagedVm`: a sandbox as our own layers use it."""
 
-import os
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, Exit
 from functools import partial
 from typing import Self, TypeVar
 
-from agentenv_gym.host import event_loop, metrics
+from agentenv_gym.host import cpu, event_loop, metrics
 from agentenv_gym.sandbox import arguments
 from agentenv_gym.sandbox.idling import timers
 from agentenv_gym.sandbox.idling.lifecycle import Lifecycle
@@ -105,7 +104,7 @@ class ManagedVm:
         """Start `count` copies side by side. If one fails to start, none is left."""
         with metrics.timing("fork"), self.lifecycle.saved() as bundle:
             start_copy = partial(ManagedVm, bundle, self.node, self.settings)
-            with ThreadPoolExecutor(os.cpu_count()) as threads:
+            with ThreadPoolExecutor(cpu.count()) as threads:
                 starts = [threads.submit(start_copy) for _ in range(count)]
             with ExitStack() as undo:
                 for start in starts:

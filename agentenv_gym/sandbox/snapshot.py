@@ -17,7 +17,7 @@ from agentenv_gym.settings import NodeSettings, Settings, VmSettings
 _INHERITED = {
     *("backend", "firecracker", "cache_dir", "cache_limit_mib", "store", "memory_budget_mib"),
     *("network", "allowed_hosts", "step_timeout", "max_output_bytes", "plain_output"),
-    *("pause_after", "suspend_after", "placement"),
+    *("pause_after", "suspend_after", "placement", "outage_timeout"),
 }
 
 

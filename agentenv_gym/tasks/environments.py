@@ -126,6 +126,13 @@ class TaskEnvironment:
         return layout.image_of(self.project, service, self._settings, self.wanted.build_timeout_sec)
 
 
+def memory_mib_of(task: TaskSpec, settings: Settings) -> int:
+    """Return the memory of the policy's VM: the user's setting, or else what the task asks for."""
+    here = task.on_this_node(Cache.of(settings))
+    asked = TaskEnvironment(here, settings, is_grader=False).resources()
+    return settings.vm.with_defaults(**asked).memory_mib
+
+
 def _graders(task: TaskSpec) -> tuple[Environment, str]:
     """Return a grader's environment with the image that Harbor would pick, and its folder."""
     own = task.config.verifier.environment

@@ -66,8 +66,12 @@ class AgentVectorEnv(VectorEnv[Any, Any, Any]):
             self.single_action_space = env.action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        settings = runner_of(self._reference_env).task_set.settings
-        if not settings.has_shared_store:
+        task_set = runner_of(self._reference_env).task_set
+        settings = task_set.settings
+        if settings.has_shared_store:
+            # A slot may draw any task, so the pool places its actors by the tasks' mean size.
+            settings = settings.model_copy(update={"memory_mib": task_set.mean_memory_mib()})
+        else:
             # Done here, a missing program is one error, and the first build shows its progress.
             open_backend(settings.node)
             build_guest(Cache(settings.cache_dir))

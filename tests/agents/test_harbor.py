@@ -14,8 +14,9 @@ import pytest
 from harbor.agents.nop import NopAgent
 
 from agentenv_gym import Sandbox
+from agentenv_gym.cluster.ray_internals import raylet_pid
 from tests import oci
-from tests.ray_cluster import raylet_of, two_nodes
+from tests.ray_cluster import two_nodes
 from tests.support import ROOT, pays_if, vmm_pid, with_libraries, write_task
 
 ENVIRONMENT = "agentenv_gym.integrations.harbor:AgentEnvEnvironment"
@@ -130,7 +131,7 @@ def test_a_trial_runs_on_another_node_whose_death_gives_no_reward(s3_server, tmp
     folder, remotely = task(tmp_path / "far", SEPARATE + OFFLINE), ("--ek", "placement=cluster")
     with two_nodes(driver_has_vmm=False) as nodes:
         assert outcomes(harbor_run(folder, tmp_path / "a", *remotely)) == {"far": (1, None)}
-        monkeypatch.setenv("RAYLET", str(raylet_of(*nodes.worker_nodes)))
+        monkeypatch.setenv("RAYLET", str(raylet_pid(nodes.nodes[1])))
         results = harbor_run(folder, tmp_path / "b", *remotely, "-a", f"{MODULE}:KillsItsNode")
     assert outcomes(results) == {"far": (None, "RuntimeRequestError")}
 

@@ -10,7 +10,7 @@ import pytest
 
 from agentenv_gym import AgentVectorEnv, Sandbox, Snapshot, Task
 from agentenv_gym.storage.stores import open_store
-from tests.ray_cluster import kill_the_other_node, two_nodes
+from tests.ray_cluster import two_nodes
 from tests.support import ROOT, SHELL, History, command, eventually, output, pays_if, write_task
 
 
@@ -103,7 +103,7 @@ def test_a_killed_node_ends_only_its_episodes_which_carry_on_elsewhere(cluster, 
         envs.step([f"name={slot}; word=alpha" for slot in range(4)])
         assert eventually(lambda: all(envs.step(["true"] * 4)[4]["checkpoint"]), 120)
         envs.send(["sleep 30" if lost else "true" for lost in doomed])
-        kill_the_other_node(cluster)
+        cluster.kill_node(cluster.nodes[1])
         _, rewards, terminated, truncated, info = envs.recv(4)
         assert list(truncated) == list(info["env_error"]) == list(doomed)
         assert not rewards.any() and not terminated.any()

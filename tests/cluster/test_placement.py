@@ -21,7 +21,7 @@ from agentenv_gym import (
 from agentenv_gym.cluster.parcels import Parcel
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.local.cache import Cache
-from tests.ray_cluster import kill_the_other_node, two_nodes
+from tests.ray_cluster import two_nodes
 from tests.support import (
     eventually,
     is_running,
@@ -162,7 +162,7 @@ def test_a_driver_without_a_vmm_has_its_sandboxes_on_another_node(s3_server, sha
         snapshot.persist()
         with Sandbox.restore(snapshot.id, placement="cluster") as restored:
             assert output(restored, "echo $name") == "blue\n"
-        kill_the_other_node(nodes)
+        nodes.kill_node(nodes.nodes[1])
         with pytest.raises(HostError):
             box.run("true")
         box.close()

@@ -8,7 +8,6 @@ import threading
 import pytest
 
 from agentenv_gym import HostError, Sandbox
-from agentenv_gym.bench.studies.proxy import Proxy
 from agentenv_gym.images import catalog
 from agentenv_gym.sandbox.garbage import collect_store
 from agentenv_gym.sandbox.vm.client import channel
@@ -32,14 +31,6 @@ def image_of(path, files, mib):
     data = {f"data/{n}": generator.randbytes(mib * MIB) for n in range(files)}
     image = oci.layout(path, oci.busybox(), oci.layer(*map(oci.entry, data, data.values())))
     return image, [f"{hashlib.md5(each).hexdigest()}  /{name}\n" for name, each in data.items()]
-
-
-@pytest.fixture
-def proxy(s3, monkeypatch):
-    with Proxy(os.environ["AWS_ENDPOINT_URL"]) as relay:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{relay.address}")
-        yield relay
-    stores._open.cache_clear()
 
 
 @pytest.mark.conformance
@@ -135,7 +126,7 @@ def test_a_store_that_stalls_is_retried_and_is_then_our_fault(proxy, s3, roomy, 
     proxy.flowing.clear()
     _, reward, terminated, truncated, info = env.step("md5sum /data/2")
     assert (reward, terminated, truncated, info["env_error"]) == (0.0, False, True, True)
-    assert "in 4 attempts" in info["error"]
+    assert "outage_timeout is 2 s" in info["error"]
     proxy.flowing.set()
     env.reset()
     assert env.step("md5sum /data/2")[0] == sums[2]

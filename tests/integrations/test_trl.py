@@ -8,7 +8,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from agentenv_gym import InvalidArgument, InvalidState, InvalidTask
 from agentenv_gym.integrations.trl import environment_factory, task_dataset
-from tests.ray_cluster import kill_the_other_node, two_nodes
+from tests.ray_cluster import two_nodes
 from tests.support import eventually, is_running, python, vmm_pid, write_task
 
 
@@ -105,7 +105,7 @@ def test_a_step_runs_on_another_node_whose_death_gives_no_reward(tiny_model, tas
         solved = factory()
         solved.reset(task="beta")
         assert bash(solved, "echo beta | tee answer") == ["beta\n"]
-        kill_the_other_node(nodes)
+        nodes.kill_node(nodes.nodes[1])
         assert (solved.get_reward(), solved.env_error) == (None, True)
         solved.reset(task="beta")
         assert solved.get_reward() is None

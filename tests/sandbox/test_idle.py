@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from agentenv_gym import InvalidState, LimitExceeded, Sandbox
-from agentenv_gym.host import memory
+from agentenv_gym.host import cpu, memory
 from agentenv_gym.sandbox.idling import memory_budget, node_table
 from agentenv_gym.storage.formats import lsmt
 from agentenv_gym.storage.helper import client, views
@@ -187,7 +187,8 @@ def test_a_vm_that_can_never_fit_is_refused_at_once():
 
 @pytest.mark.slow
 def test_vms_that_all_wake_at_once_take_turns(monkeypatch, new_cache, closing):
-    monkeypatch.setattr(memory_budget, "_MAX_STARTS", 2)
+    monkeypatch.setattr(memory_budget, "_STARTS_PER_CPU", 2)
+    monkeypatch.setattr(cpu, "count", lambda: 1)
     boxes, counts = [closing(Sandbox(cache_dir=new_cache)) for _ in range(8)], set()
     for box in boxes:
         box.suspend()
@@ -206,7 +207,8 @@ def test_vms_that_all_wake_at_once_take_turns(monkeypatch, new_cache, closing):
 def test_the_budget_takes_the_longest_idle_vm_unless_another_is_far_larger(new_cache, closing):
     def asked_to_go():
         settings = boxes[0]._vm.node
-        held = sum(memory.private_bytes(vmm_pid(box)) for box in boxes)
+        (helper,) = client.running_helpers(Cache(new_cache)).values()
+        held = sum(map(memory.private_bytes, [helper, *map(vmm_pid, boxes)]))
         assert memory_budget._make_room(settings, held - MIB) == pytest.approx(held, abs=8 * MIB)
         return [rows.pop() for _ in range(len(rows))]
 

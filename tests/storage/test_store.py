@@ -55,7 +55,7 @@ def test_exclusive_blocks_never_overlap(store):
     inside, entries = threading.Lock(), []
 
     def enter(number):
-        with lease.exclusive(open_store(store), "work", "subject"):
+        with lease.exclusive(open_store(store), "work", "subject", "another thread"):
             entries.append(inside.acquire(blocking=False))
             time.sleep(0.1)
             inside.release()

@@ -1,6 +1,5 @@
 """What Dockerfiles gain by a common beginning, and what a database adds to a reset."""
 
-import os
 import secrets
 import statistics
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 from agentenv_gym import ShellEnv, Task
 from agentenv_gym.bench.peers import IMAGE, RUN, PodmanStore
 from agentenv_gym.bench.studies.support import timed
-from agentenv_gym.host import progress
+from agentenv_gym.host import cpu, progress
 from agentenv_gym.host.threads import as_they_finish
 from agentenv_gym.images.system import debian
 from agentenv_gym.settings import Settings
@@ -49,7 +48,7 @@ def prefix(tasks: int = 20, work: str = _SHARED_WORK) -> None:
             started = time.perf_counter()
             building.announce(specs, settings)
             builder = building.Builder(settings)
-            for _, error in as_they_finish(builder.build, specs, os.cpu_count() or 1):
+            for _, error in as_they_finish(builder.build, specs, cpu.count()):
                 if error:
                     raise SystemExit(error)
             return time.perf_counter() - started

@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from agentenv_gym import Sandbox
-from agentenv_gym.bench.studies.proxy import Proxy
+from agentenv_gym.bench.services.proxy import Proxy
 from agentenv_gym.bench.studies.support import MIB, run
 from agentenv_gym.images import catalog
 from agentenv_gym.settings import Settings

@@ -5,7 +5,6 @@ It fails if a step's output is not its own env's, or if what the run holds has g
 
 import os
 import random
-import statistics
 import subprocess
 import time
 from collections import Counter
@@ -19,10 +18,9 @@ import numpy as np
 import psutil
 
 from agentenv_gym import AgentVectorEnv
-from agentenv_gym.bench.studies.support import MIB
+from agentenv_gym.bench.holdings import SAMPLES, of_processes, trends
 from agentenv_gym.cluster import ray_runtime
 from agentenv_gym.env.shell_env import runner_of
-from agentenv_gym.host import memory
 from agentenv_gym.sandbox.idling import node_table
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.helper import client
@@ -31,7 +29,7 @@ from agentenv_gym.storage.local.cache import Cache
 from agentenv_gym.vector.slot import core_of
 from agentenv_gym.vector.wrapper_state import AnyEnv
 
-SLOTS, VMS_PER_ACTOR, SAMPLES, TOLERANCE = range(8), 2, 20, 1.1
+SLOTS, VMS_PER_ACTOR = range(8), 2
 TASK = {"task": "count-errors"}
 SETTINGS: dict[str, Any] = {
     "pause_after": 0.3,
@@ -154,13 +152,8 @@ class Soak:
         # This one keeps the helper, and is the only VM that runs.
         self.step([0])
         own = psutil.Process()
-        found: Counter[str] = Counter()
-        for process in {own, *own.children(recursive=True), psutil.Process(self.helper_pid())}:
-            with suppress(psutil.NoSuchProcess):
-                found["descriptors"] += process.num_fds()
-                found["memory_mib"] += memory.proportional_bytes(process.pid) // MIB
-                found["processes"] += 1
-        found["mounts"] = Path("/proc/self/mounts").read_text().count("\n")
+        helper = psutil.Process(self.helper_pid())
+        found = of_processes({own, *own.children(recursive=True), helper})
         du = subprocess.run(["du", "-scxm", self.cache.root, ray_folder()], capture_output=True)
         return {**found, "disk_mib": int(du.stdout.split()[-2])}
 
@@ -186,11 +179,9 @@ def main(minutes: float = 30) -> None:
             samples.append(soak.holdings())
             print(f"{(time.monotonic() - started) / 60:4.1f} min: {samples[-1]}", flush=True)
     print(dict(soak.counts))
-    quarters = samples[SAMPLES // 4 : SAMPLES // 2], samples[-SAMPLES // 4 :]
     grown = []
-    for name in samples[0]:
-        second, last = (statistics.median(each[name] for each in part) for part in quarters)
-        print(f"{name}: {second} in the second quarter, {last} in the last")
-        grown += [name] * (last > TOLERANCE * second)
+    for name, trend in trends(samples).items():
+        print(f"{name}: {trend[0]} in the second quarter, {trend[1]} in the last")
+        grown += [name] * trend.has_grown
     if grown:
         raise SystemExit(f"these grew: {', '.join(grown)}")

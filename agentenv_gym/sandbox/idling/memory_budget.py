@@ -3,26 +3,28 @@
 All the processes that share a cache take part, through file locks and the node's table.
 """
 
-import itertools
-import os
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from agentenv_gym.errors import LimitExceeded
-from agentenv_gym.host import memory, metrics
+from agentenv_gym.errors import HostError, LimitExceeded
+from agentenv_gym.host import cpu, memory, metrics, waiting
 from agentenv_gym.sandbox.idling import node_table
 from agentenv_gym.sandbox.idling.node_table import Row
 from agentenv_gym.sandbox.idling.states import State
 from agentenv_gym.settings import NodeSettings
+from agentenv_gym.storage.helper import client
 from agentenv_gym.storage.local.cache import Cache
-from agentenv_gym.storage.local.usage_file import locked_usage_file
+from agentenv_gym.storage.local.usage_file import UsageFile, locked_usage_file
 from agentenv_gym.vmm.interface import Shape
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_SHARE = 0.75
 # A new VM has touched little memory yet, so for a while it counts as this much at least.
 _NEW_VM_BYTES, _NEW_SECONDS = 64 << 20, 3.0
-# This file holds when the VMs were last measured, and that sum plus the VMs admitted since.
+# This file holds when the memory was last measured, and that sum plus the VMs admitted since.
 _USAGE_FILE = "admission"
 _FRESH_SECONDS = 1.0
 _RETRY_SECONDS = 0.05
@@ -31,8 +33,15 @@ _SLACK = 0.03
 # A paused VM has nothing to do, while a running one may have a job in the background.
 _EVICTION_ORDER: dict[str, int] = {State.STANDBY: 0, State.PAUSED: 1}
 _STANDBY_SHARE = 0.5
+# However much the actors and the file helper hold, this share of the budget is left for VMs.
+_LEAST_SHARE_FOR_VMS = 0.25
+# Suspending VMs takes a while, so a start waits at least this long, whatever `outage_timeout` is.
+_LEAST_WAIT_SECONDS = 60.0
+_REPORT_WAIT_SECONDS = 5.0
 # Starts share the CPUs and the file helper, so too many at once would all miss their deadlines.
-_MAX_STARTS = 4 * (os.cpu_count() or 1)
+_STARTS_PER_CPU = 4
+# A start that takes longer is probably waiting for a store, and its permit goes to another.
+_PERMIT_SECONDS = 15.0
 _START_RETRY_SECONDS = 0.005
 
 
@@ -48,24 +57,27 @@ def admitted(
     """Wait until there is room for one more VM. Start it inside the block.
 
     `on_admission` must put the VM in the node's table. It is called before any other process can
-    count the memory again.
+    count the memory again. If no room comes free in time, this raises `HostError`.
     """
     if node.memory_budget_mib and shape.memory_mib > node.memory_budget_mib:
         raise LimitExceeded(
             f"a VM of {shape.memory_mib} MiB can never fit in "
             f"memory_budget_mib={node.memory_budget_mib}: raise that, or lower memory_mib"
         )
-    room = budget_bytes(node) - _NEW_VM_BYTES
+    room, started = budget_bytes(node) - _NEW_VM_BYTES, time.monotonic()
     with ExitStack() as permit:
-        with locked_usage_file(node.cache_dir / _USAGE_FILE) as usage:
-            _take_start_permit(node, permit)
-            measured, used = usage.read()
-            if abs(time.time() - measured) > _FRESH_SECONDS or used > room:
-                while (used := _make_room(node, room)) > room:
-                    _wait(_RETRY_SECONDS)
-                measured = time.time()
-            on_admission(shape)
-            usage.write(measured, used + _NEW_VM_BYTES)
+        while True:
+            # The lock is given up between tries, so that a start with a larger budget can pass.
+            with locked_usage_file(node.cache_dir / _USAGE_FILE) as usage:
+                _take_start_permit(node, permit)
+                measured, used = _measure(node, usage, room)
+                if used <= room:
+                    on_admission(shape)
+                    usage.write(measured, used + _NEW_VM_BYTES)
+                    break
+            permit.close()
+            _check_wait(node, used, time.monotonic() - started)
+            _wait(_RETRY_SECONDS)
         yield
 
 
@@ -79,21 +91,49 @@ def enforce(node: NodeSettings) -> None:
 
 def has_room_to_spare(node: NodeSettings) -> bool:
     """Tell whether a VM that nobody needs yet may start."""
-    # If the file is locked, a VM that is needed may be waiting for memory.
+    # If the file is locked, a VM that is needed is about to start.
     with suppress(OSError), locked_usage_file(node.cache_dir / _USAGE_FILE, wait=False) as usage:
         return usage.read()[1] + _NEW_VM_BYTES <= _STANDBY_SHARE * budget_bytes(node)
     return False
 
 
+def _measure(node: NodeSettings, usage: UsageFile, room: int) -> tuple[float, float]:
+    """Return when the memory in use was measured, and its bytes. All who wait share one scan."""
+    measured, used = usage.read()
+    if abs(time.time() - measured) > (_RETRY_SECONDS if used > room else _FRESH_SECONDS):
+        used, measured = _make_room(node, room), time.time()
+        usage.write(measured, used)
+    return measured, used
+
+
+def _check_wait(node: NodeSettings, used: float, seconds: float) -> None:
+    """Log a long wait for memory, and raise once it is too long."""
+    situation = (
+        f"this node's VMs, actors and file helper hold {used / 2**20:.0f} MiB of its budget of "
+        f"{budget_bytes(node) >> 20} MiB, and only an idle VM can be suspended"
+    )
+    if seconds > max(node.outage_timeout, _LEAST_WAIT_SECONDS):
+        raise HostError(
+            f"a VM has waited {seconds:.0f} s for memory: {situation}. Raise memory_budget_mib, "
+            "or run fewer VMs at once."
+        )
+    if seconds > _REPORT_WAIT_SECONDS and waiting.is_time_to_warn("memory"):
+        logger.warning("A VM is waiting for memory: %s.", situation)
+
+
 def _take_start_permit(node: NodeSettings, held: ExitStack) -> None:
-    """Lock one of the `_MAX_STARTS` files that together act as a semaphore for the whole node."""
-    for number in itertools.cycle(range(_MAX_STARTS)):
-        path = node.cache_dir / f"{_USAGE_FILE}-{number}"
-        with suppress(BlockingIOError):
-            held.enter_context(locked_usage_file(path, wait=False))
-            return
-        if number == _MAX_STARTS - 1:
-            _wait(_START_RETRY_SECONDS)
+    """Lock one of the files that together act as a semaphore for the whole node."""
+    paths = [node.cache_dir / f"{_USAGE_FILE}-{n}" for n in range(_STARTS_PER_CPU * cpu.count())]
+    while True:
+        for path in paths:
+            try:
+                held.enter_context(locked_usage_file(path, wait=False))
+                path.touch()
+                return
+            except BlockingIOError:
+                if abs(time.time() - path.stat().st_mtime) > _PERMIT_SECONDS:
+                    path.unlink()
+        _wait(_START_RETRY_SECONDS)
 
 
 def _wait(seconds: float) -> None:
@@ -102,10 +142,10 @@ def _wait(seconds: float) -> None:
 
 
 def _make_room(node: NodeSettings, room: int) -> int:
-    """Return the bytes that the VMs hold. If that is past `room`, ask idle ones to suspend."""
+    """Return the bytes in use on the node. If that is past `room`, ask idle VMs to suspend."""
     rows = node_table.node_rows(Cache.of(node))
     held = {row: _held_by(row) for row in rows if row.state != State.SUSPENDED}
-    used = sum(held.values())
+    used = sum(held.values()) + _overhead(node)
     excess = used - room * (1 - _SLACK) if used > room else 0
     now = time.time()
 
@@ -120,6 +160,22 @@ def _make_room(node: NodeSettings, room: int) -> int:
             row.ask_to_suspend()
             excess -= held[row]
     return used
+
+
+def _overhead(node: NodeSettings) -> int:
+    """Return the bytes that the actors and the file helpers hold, as far as they count."""
+    cache, budget = Cache.of(node), budget_bytes(node)
+    pids = *node_table.actors(cache), *client.running_helpers(cache).values()
+    held = sum(map(memory.private_bytes, pids))
+    most = budget - max(int(budget * _LEAST_SHARE_FOR_VMS), 2 * _NEW_VM_BYTES)
+    if held > most and waiting.is_time_to_warn("overhead"):
+        logger.warning(
+            "Actors and the file helper hold %d MiB, which leaves little of the memory budget of "
+            "%d MiB for VMs. Raise memory_budget_mib or vms_per_actor.",
+            held >> 20,
+            budget >> 20,
+        )
+    return min(held, most)
 
 
 def _held_by(row: Row) -> int:

@@ -24,6 +24,8 @@ from agentenv_gym.vmm.interface import Shape
 
 # Releases may share a cache, so a change to the fields of a row needs a new name here.
 _SANDBOXES, _EVICTIONS = "sandboxes-2", "evictions"
+# An actor has an empty file in its scratch folder, named by this and its process id.
+_ACTOR = "actor-"
 # A row is rewritten in place, which takes no room on a full disk.
 _ROW_BYTES = 160
 
@@ -83,6 +85,18 @@ def owners(cache: Cache) -> list[Path]:
     """Return the scratch folders of the live processes that have had sandboxes."""
     found = (path.parent for path in cache.scratch_root.glob(f"*/{_SANDBOXES}"))
     return list(filter(scratch.is_live, found))
+
+
+def add_actor(cache: Cache) -> None:
+    """Have this process's own memory count against the budget. A trainer's does not."""
+    with suppress(OSError):
+        (scratch.own_folder(cache.scratch_root) / f"{_ACTOR}{os.getpid()}").touch()
+
+
+def actors(cache: Cache) -> list[int]:
+    """Return the process ids of the live actors."""
+    marks = cache.scratch_root.glob(f"*/{_ACTOR}*")
+    return [int(x.name.removeprefix(_ACTOR)) for x in marks if scratch.is_live(x.parent)]
 
 
 def rows(owner: Path) -> Iterator[Row]:

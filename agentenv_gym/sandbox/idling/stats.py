@@ -43,6 +43,11 @@ class CacheUse(TypedDict):
     fetched_bytes: int
 
 
+class OutageCounts(TypedDict):
+    waits: int
+    wait_seconds: float
+
+
 class ErrorCounts(TypedDict):
     env: int
     guest: int
@@ -57,4 +62,5 @@ class Stats(TypedDict):
     memory: MemoryUse
     latency_ms: dict[str, Latency]
     cache: CacheUse
+    outages: OutageCounts
     errors: ErrorCounts

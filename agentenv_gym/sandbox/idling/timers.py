@@ -12,7 +12,7 @@ from typing import Protocol
 import psutil
 
 from agentenv_gym.errors import AgentEnvError, GuestError, InvalidState
-from agentenv_gym.host import cpu, metrics
+from agentenv_gym.host import cpu, metrics, threads
 from agentenv_gym.sandbox.idling import memory_budget, node_table, usage
 from agentenv_gym.sandbox.idling.activity import ActivityProbe
 from agentenv_gym.sandbox.idling.lifecycle import Lifecycle
@@ -70,7 +70,7 @@ class _IdlePeriod:
         except (GuestError, InvalidState):
             # The VM has ended. The next call on the sandbox will report why.
             self._not_before = math.inf
-        except (AgentEnvError, psutil.Error) as error:
+        except (AgentEnvError, OSError, psutil.Error) as error:
             logger.warning("An idle VM could not be paused or suspended: %s", error)
             self._not_before = time.monotonic() + _RETRY_AFTER_ERROR_SECONDS
 
@@ -109,22 +109,20 @@ class _Timers:
         with self._lock:
             self._periods[sandbox] = _IdlePeriod(sandbox)
             if not self._is_running:
-                threading.Thread(target=self._run, name="agentenv-timers", daemon=True).start()
+                threads.repeat("timers", self._tick, lambda: time.sleep(_TICK_SECONDS))
                 self._is_running = True
 
     def prefetch(self, sandbox: Lifecycle, work: Sequence[Prefetch]) -> None:
         with self._lock:
             self._prefetches[sandbox] = work
 
-    def _run(self) -> None:
-        while self._tick():
-            time.sleep(_TICK_SECONDS)
-
     def _tick(self) -> bool:
         """Do what is due, and return whether any sandbox is left to watch."""
         with self._lock:
             sandboxes = [each for each in list(self._periods) if each.state is not State.CLOSED]
             self._is_running = bool(sandboxes)
+        if not sandboxes:
+            return False
         folders = {each.row.folder for each in sandboxes}
         evicted = {name for folder in folders for name in node_table.take_evictions(folder)}
         now = time.monotonic()
@@ -134,7 +132,7 @@ class _Timers:
             self._prefetcher = _start_thread("prefetch", self._prefetch_while_idle)
         if now - self._reported > _REPORT_SECONDS:
             self._report(sandboxes, now)
-        return bool(sandboxes)
+        return True
 
     def _wind_down_if_due(self, sandbox: Lifecycle, now: float, is_evicted: bool) -> None:
         period = self._periods[sandbox]
@@ -189,11 +187,9 @@ def prefetch(sandbox: Lifecycle, work: Sequence[Prefetch]) -> None:
 
 
 def _start_thread(name: str, target: Callable[..., None], *args: object) -> threading.Thread | None:
-    thread = threading.Thread(target=target, args=args, name=f"agentenv-{name}", daemon=True)
     try:
-        thread.start()
+        return threads.start(name, target, *args)
     except RuntimeError as error:
         # The interpreter is shutting down, or the process has reached its limit on threads.
-        logger.debug("The thread %s did not start: %s", thread.name, error)
+        logger.debug("The thread %s did not start: %s", name, error)
         return None
-    return thread

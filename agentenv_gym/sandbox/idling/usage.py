@@ -18,7 +18,8 @@ from agentenv_gym.sandbox.idling.states import State
 from agentenv_gym.sandbox.idling.stats import Latency, Stats
 from agentenv_gym.storage.helper import REPORT, client
 from agentenv_gym.storage.local import scratch
-from agentenv_gym.storage.local.cache import HELPERS, Cache
+from agentenv_gym.storage.local.cache import Cache
+from agentenv_gym.storage.stores import outages
 
 ALLOCATED_CPU = "allocated_cpu_seconds"
 
@@ -47,7 +48,7 @@ def of_node(cache: Cache) -> Tallies:
         # A process may have just ended, or not have written its first report yet.
         with suppress(OSError, ValueError):
             found |= _of_owner(folder, *json.loads((folder / REPORT).read_bytes()))
-    for home in (cache.root / HELPERS).glob("*"):
+    for home in client.running_helpers(cache):
         found |= _of_helper(home)
     return found
 
@@ -82,6 +83,10 @@ def summary(tallies: Tallies) -> Stats:
             "hits": int(total["cache_hits"]),
             "misses": int(total["cache_misses"]),
             "fetched_bytes": int(total["cache_fetched_bytes"]),
+        },
+        "outages": {
+            "waits": int(total[outages.WAITS]),
+            "wait_seconds": round(total[outages.WAIT_SECONDS], 2),
         },
         "errors": {"env": int(total["env_errors"]), "guest": int(total["guest_errors"])},
     }

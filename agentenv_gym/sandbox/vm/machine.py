@@ -125,6 +125,10 @@ class Machine:
         except HostError as error:
             await self.fail(error, since)
 
+    def longest_fetch_since(self, since: float) -> float:
+        """Return the seconds of the VM's longest wait for a store or a registry, since then."""
+        return self._files.views.longest_fetch(time.monotonic() - since)
+
     def refused_names(self) -> int:
         """Return how many of the guest's DNS queries its allow-list has turned down."""
         return self._link.refused_names() if self._link else 0
@@ -228,23 +232,28 @@ class Machine:
         self.vmm, manifest = vmm, self._files.manifest
         self._resources.callback(vmm.close)
         queued = partial(cpu.queued_seconds, vmm.pid)
-        self.channel = Channel(manifest.guest_protocol, queued, self._files.views.fault)
+        views = self._files.views
+        self.channel = Channel(manifest.guest_protocol, queued, views.fault, views.waited)
         self.channel.shell_seconds = manifest.shell_seconds
         self._resources.callback(event_loop.call_soon, self.channel.close)
 
     def _greet(self, seconds: float) -> None:
         """Connect to the agent, and give it the time. A new VM gets fresh entropy too."""
-        deadline = time.monotonic() + seconds
+        started, waited = time.monotonic(), 0.0
         while event_loop.run(self.channel.is_held()):
             try:
                 with self._vmm_lock:
                     connection = self.vmm.connect()
-                event_loop.run(self.channel.resume(connection, deadline - time.monotonic()))
+                left = started + seconds + waited - time.monotonic()
+                event_loop.run(self.channel.resume(connection, left))
                 break
             except (ConnectionError, TimeoutError):
                 # The agent may not listen yet, or the guest may still be dropping old connections.
-                is_hopeless = self.vmm.has_exited() or self._files.views.fault()
-                if is_hopeless or time.monotonic() > deadline:
+                if self.vmm.has_exited() or self._files.views.fault():
+                    raise
+                elapsed = time.monotonic() - started
+                waited = min(self._files.views.waited(elapsed), channel.MAX_CREDIT_SECONDS)
+                if elapsed - waited > seconds:
                     raise
                 time.sleep(0.01)
         self._may_be_held = False

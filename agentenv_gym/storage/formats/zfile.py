@@ -1,5 +1,11 @@
-"""OverlayBD's ZFile: a file compressed in blocks, each with a checksum, that is read by range."""
+"""OverlayBD's ZFile: a file compressed in blocks, each with a checksum, that is read by range.
 
+A checksum finds damage, but not forgery. So we add the SHA-256 of each block's contents after the
+index, where other readers ignore it. One digest of that table, the "blocks digest", is kept in the
+records that name the layer, and lets a reader verify any block without fetching the others.
+"""
+
+import hashlib
 import itertools
 import struct
 from collections.abc import Callable, Iterator
@@ -22,6 +28,8 @@ _IS_HEADER, _IS_DATA_FILE, _IS_SEALED = 1, 2, 4
 _CHECKSUM = struct.Struct("<I")
 _CHECKSUM_SEED = 100007
 _MAX_BLOCK_BYTES = 1 << 24
+_BLOCK_BYTES = 1 << 16
+_DIGEST_BYTES = 32
 _FETCH_BYTES = 8 << 20
 
 _idle_decompressors: list[zstandard.ZstdDecompressor] = []
@@ -44,12 +52,12 @@ def write(
     source: BinaryIO,
     target: BinaryIO,
     algorithm: Algorithm = Algorithm.ZSTD,
-    block: int = 1 << 16,
+    block: int = _BLOCK_BYTES,
     label: bytes = b"",
-) -> None:
-    """Compress `source` into `target`.
+) -> str:
+    """Compress `source` into `target`, and return its blocks digest.
 
-    `label` is stored between the index and the trailer, where other readers ignore it.
+    `label` is stored just before the trailer, where other readers ignore it.
     """
 
     def header(flags: int, index_offset: int, entries: int, size: int) -> bytes:
@@ -58,26 +66,48 @@ def write(
 
     zstd = zstandard.ZstdCompressor(level=1)
     target.write(header(_IS_HEADER, 0, 0, 0))
-    lengths, size = [], 0
+    lengths, table, size = [], bytearray(), 0
     while data := source.read(block):
         if algorithm is Algorithm.ZSTD:
             packed = zstd.compress(data)
         else:
             packed = lz4.block.compress(data, store_size=False)
         lengths.append(target.write(packed + _checksum(packed)))
+        table += hashlib.sha256(data).digest()
         size += len(data)
-    target.write(struct.pack(f"<{len(lengths)}I", *lengths) + label)
+    target.write(struct.pack(f"<{len(lengths)}I", *lengths) + table + label)
     target.write(header(_IS_SEALED, _HEADER_BYTES + sum(lengths), len(lengths), size))
+    return _digest_of_table(bytes(table), size, block)
+
+
+def blocks_digest(source: BinaryIO) -> str:
+    """Return what `write` would, without compressing anything."""
+    blocks = iter(lambda: source.read(_BLOCK_BYTES), b"")
+    table = b"".join(hashlib.sha256(data).digest() for data in blocks)
+    return _digest_of_table(table, source.tell(), _BLOCK_BYTES)
+
+
+def has_block_digests(fetch: Callable[[int, int], bytes], stored_bytes: int, label: bytes) -> bool:
+    """Tell whether a ZFile has our table of digests. Those of the first release do not."""
+    start = stored_bytes - _HEADER_BYTES
+    index_offset, entries = _HEADER.unpack(fetch(start, _HEADER.size))[3:5]
+    return bool(index_offset + (4 + _DIGEST_BYTES) * entries + len(label) == start)
 
 
 class Reader:
     """A random-access reader of a ZFile's uncompressed contents.
 
-    It gets the compressed bytes from `fetch(offset, count)`.
+    It gets the compressed bytes from `fetch(offset, count)`. Given a blocks digest, it verifies
+    every block that it reads against that.
     """
 
     def __init__(
-        self, fetch: Callable[[int, int], bytes], stored_bytes: int, name: str, label: bytes = b""
+        self,
+        fetch: Callable[[int, int], bytes],
+        stored_bytes: int,
+        name: str,
+        label: bytes = b"",
+        blocks_digest: str = "",
     ) -> None:
         self._fetch, self._name = fetch, name
         self._last_block = -1, b""
@@ -90,7 +120,7 @@ class Reader:
             magic != _MAGIC
             or not 0 < block <= _MAX_BLOCK_BYTES
             or entries != -(-size // block)
-            or index_offset + 4 * entries > start
+            or index_offset + (4 + _DIGEST_BYTES * bool(blocks_digest)) * entries > start
             or algorithm not in list(Algorithm)
             or dictionary
         ):
@@ -105,6 +135,11 @@ class Reader:
             raise self._damaged_error("its index is not valid")
         if label and fetch(start - len(label), len(label)) != label:
             raise self._damaged_error("its contents do not match its name")
+        self._table = b""
+        if blocks_digest:
+            self._table = fetch(index_offset + 4 * entries, _DIGEST_BYTES * entries)
+            if _digest_of_table(self._table, size, block) != blocks_digest:
+                raise self._damaged_error("the digests of its blocks do not match its record")
 
     def read(self, offset: int, count: int) -> bytes:
         """Return a range of the contents, fetching only the blocks that hold it."""
@@ -147,10 +182,18 @@ class Reader:
             raise self._damaged_error(f"block {number} does not decompress") from error
         if len(data) != expected:
             raise self._damaged_error(f"block {number} has the wrong length")
+        if self._table and not self._table.startswith(
+            hashlib.sha256(data).digest(), number * _DIGEST_BYTES
+        ):
+            raise self._damaged_error(f"block {number} does not match its SHA-256")
         return data
 
     def _damaged_error(self, what: str) -> Damaged:
         return Damaged(f"the layer {self._name} is damaged: {what}")
+
+
+def _digest_of_table(table: bytes, size: int, block: int) -> str:
+    return hashlib.sha256(struct.pack("<QQ", size, block) + table).hexdigest()
 
 
 def _unpack_zstd(packed: bytes, size: int) -> bytes:

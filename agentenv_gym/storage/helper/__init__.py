@@ -10,13 +10,14 @@ one disconnects. A client holds one connection for each VM, and sends one JSON o
     touched    which ranges of each stack have been read?              -> {"ranges"}
     stalled    was a read held up in the last "seconds"?               -> {"stalled"}
     waited     for how many of the last "seconds" was a read slow?     -> {"seconds"}
+    longest    how long did their slowest read from a server take?     -> {"seconds"}
 
 The only message that is not a reply is {"error"}, sent when one of the VM's files cannot be served.
 """
 
 import os
 
-VERSION = 2
+VERSION = 3
 LOW_MEMORY = "--low-memory"
 """The option that makes the helper read ahead less, to keep the page cache small."""
 LOCK = "lock"

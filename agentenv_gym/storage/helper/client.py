@@ -14,11 +14,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 import agentenv_gym.errors
 from agentenv_gym.errors import HostError, SetupError
-from agentenv_gym.host import programs, sockets
+from agentenv_gym.host import programs, sockets, waiting
 from agentenv_gym.storage.formats import sparse
 from agentenv_gym.storage.formats.sparse import Piece
 from agentenv_gym.storage.helper import (
@@ -32,7 +30,7 @@ from agentenv_gym.storage.helper import (
     Ranges,
 )
 from agentenv_gym.storage.local.cache import HELPERS, Cache
-from agentenv_gym.storage.stores.registry import LOGIN_VARIABLES
+from agentenv_gym.storage.stores.logins import LOGIN_VARIABLES
 
 _TIMEOUT_SECONDS = 120.0
 _LOG = "log"
@@ -59,6 +57,18 @@ def home_of(cache: Cache) -> Path:
     return cache.entry(HELPERS, [VERSION, namespaces, logins, cache.is_frugal])
 
 
+def running_helpers(cache: Cache) -> dict[Path, int]:
+    """Return the process id of each helper that serves a cache, by its folder."""
+    found = {}
+    for home in (cache.root / HELPERS).glob("*"):
+        # A helper runs only while there are VMs, so its id may be missing or left over.
+        with suppress(OSError, ValueError):
+            pid = int((home / "pid").read_bytes())
+            if bytes(home) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
+                found[home] = pid
+    return found
+
+
 class ServedFiles:
     """The `Views` of one VM, served by the file helper, which is started if need be.
 
@@ -81,11 +91,15 @@ class ServedFiles:
         where = {"cache": str(cache.root), "limit": cache.limit_bytes, "folder": str(folder)}
         with ExitStack() as undo:
             # The helper takes the same lock to exit, so it cannot do so before it has answered.
-            with FileLock(home / LOCK, poll_interval=0.002):
+            with waiting.locked(home / LOCK, "the file helper to start", poll_interval=0.002):
                 self._connection = undo.enter_context(_connect(home) or _start(home, cache))
                 self._replies = undo.enter_context(self._connection.makefile("rb"))
                 self._request(ask="touched")
-            names = self._request(ask="open", stacks=stacks, hot=hot, **where)["names"]
+            # Opening a layer reads its index, which may have to wait for the store.
+            self._connection.settimeout(_TIMEOUT_SECONDS + cache.outage_seconds)
+            what = {"stacks": stacks, "hot": hot, "outage": cache.outage_seconds}
+            with waiting.reported(f"a VM's layers to be read (see {self._log})", after=10):
+                names = self._request(ask="open", **what, **where)["names"]
             self._resources = undo.pop_all()
         self.paths: dict[str, Path] = {role: home / MOUNT / name for role, name in names.items()}
 
@@ -113,6 +127,9 @@ class ServedFiles:
 
     def waited(self, seconds: float) -> float:
         return float(self._request(ask="waited", seconds=seconds)["seconds"])
+
+    def longest_fetch(self, seconds: float) -> float:
+        return float(self._request(ask="longest", seconds=seconds)["seconds"])
 
     def fault(self) -> HostError | None:
         # A thread that is in the middle of a request will meet the fault itself.
@@ -185,7 +202,8 @@ def _start(home: Path, cache: Cache) -> socket.socket:
             start_new_session=True,
         ) as starter:
             assert starter.stdout
-            (home / "pid").write_bytes(starter.stdout.readline())
+            with waiting.reported(f"the file helper to mount (see {log.name})"):
+                (home / "pid").write_bytes(starter.stdout.readline())
         if connection := _connect(home):
             return connection
         log.seek(earlier_end)

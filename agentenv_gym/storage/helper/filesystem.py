@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from agentenv_gym.errors import HostError
 from agentenv_gym.storage.helper import UNCACHING, Ranges
 from agentenv_gym.storage.helper.disk import CopyOnWriteDisk
 from agentenv_gym.storage.helper.waits import Waits
@@ -26,10 +25,14 @@ _TOUCH_BYTES = 128 << 10
 
 
 class ServedFile:
-    """One file in the mount: a read-only stack, or a VM's writable disk."""
+    """One file in the mount: a read-only stack, or a VM's writable disk.
 
-    def __init__(self, name: str, device: Stack | CopyOnWriteDisk) -> None:
-        self.name, self.device = name, device
+    Attributes:
+        is_remote: Whether any of its layers is read from a server.
+    """
+
+    def __init__(self, name: str, device: Stack | CopyOnWriteDisk, is_remote: bool) -> None:
+        self.name, self.device, self.is_remote = name, device, is_remote
         self.error_callbacks: list[ErrorCallback] = []
         self.waits = Waits()
         self._touched: set[int] = set()
@@ -58,7 +61,7 @@ class ServedFile:
         try:
             with self.waits.timing():
                 yield
-        except (OSError, ValueError, HostError) as error:
+        except Exception as error:
             for on_error in list(self.error_callbacks):
                 on_error(f"cannot serve the VM's {self.name.partition('-')[0]}: {error}")
             raise OSError(errno.EIO, self.name) from error

@@ -11,8 +11,8 @@ from agentenv_gym.storage.helper.filesystem import FileSystem
 os.environ["FUSE_LIBRARY_NAME"] = "fuse3"
 import mfusepy
 
-# Reads that wait for a store must not hold up those of other VMs.
-_THREADS = 256
+# Reads that wait for a store must not hold up those of other VMs, even while it is down.
+_THREADS = 4096
 
 
 class _Mount(mfusepy.FUSE):  # type: ignore[misc]
@@ -25,8 +25,9 @@ class _Mount(mfusepy.FUSE):  # type: ignore[misc]
 def serve(files: FileSystem, folder: Path) -> None:
     """Mount the files on a folder, and answer the kernel until they are unmounted."""
     # Under root, VMMs run as other users, who need access to the mount. Each can still reach only
-    # the files that it is given, since the folder's parent is private.
-    options = {"allow_other": True} if os.geteuid() == 0 else {}
+    # the files that it is given, since the folder's parent is private. With `auto_unmount`,
+    # fusermount3 removes the mount if we are killed. For other users, the next helper does that.
+    options = {"allow_other": True, "auto_unmount": True} if os.geteuid() == 0 else {}
     _Mount(
         files,
         str(folder),

@@ -47,7 +47,9 @@ class Session:
         waits = [file.waits for file in self._served.values()]
         match request["ask"]:
             case "open":
-                cache = Cache(Path(request["cache"]), request["limit"])
+                cache = Cache(
+                    Path(request["cache"]), request["limit"], outage_seconds=request["outage"]
+                )
                 for role, names in request["stacks"].items():
                     hot = request["hot"].get(role, [])
                     self._open_stack(cache, Path(request["folder"]), role, names, hot)
@@ -60,6 +62,10 @@ class Session:
                 return {"stalled": any(each.has_stalled(request["seconds"]) for each in waits)}
             case "waited":
                 return {"seconds": seconds_waited(waits, time.monotonic() - request["seconds"])}
+            case "longest":
+                moment = time.monotonic() - request["seconds"]
+                files = [file for file in self._served.values() if file.is_remote]
+                return {"seconds": max([0.0, *(x.waits.longest_since(moment) for x in files)])}
         self._disk.mark_saved()
         return {}
 
@@ -68,16 +74,19 @@ class Session:
     ) -> None:
         pointers = (folder / (name + remote.SUFFIX) for name in names)
         sources = [pointer.read_bytes() for pointer in pointers if pointer.exists()]
-        name = f"{role}-{secrets.token_hex(8) if role == DISK else fingerprint([names, sources])}"
+        is_remote = any(not remote.Source.model_validate_json(x).is_in_a_folder for x in sources)
+        identity = names, sources, is_remote and cache.outage_seconds
+        name = f"{role}-{secrets.token_hex(8) if role == DISK else fingerprint(identity)}"
         file = self._files.find(name)
         if file is None:
             stack = Stack.open(cache, folder, names)
             for start, end in hot if sources else ():
+                # If this fails, so does the VM's own read of that range, which reports it.
                 _prefetchers.submit(stack.read, start, end - start)
             if role == DISK:
                 self._disk = CopyOnWriteDisk(stack, folder / WRITES)
                 self._resources.enter_context(closing(self._disk))
-            file = ServedFile(name, self._disk if role == DISK else stack)
+            file = ServedFile(name, self._disk if role == DISK else stack, is_remote)
         self._served[role] = self._resources.enter_context(
             self._files.serving(file, self._report_error)
         )

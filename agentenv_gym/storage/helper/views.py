@@ -7,9 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
-from filelock import FileLock
-
 from agentenv_gym.errors import HostError, SetupError
+from agentenv_gym.host import waiting
 from agentenv_gym.storage.formats import sparse
 from agentenv_gym.storage.formats.sparse import Piece
 from agentenv_gym.storage.helper import DISK, WRITES, Ranges, client
@@ -44,6 +43,9 @@ class Views(Protocol):
 
     def waited(self, seconds: float) -> float:
         """Return for how many of the last `seconds` the VM waited for its files."""
+
+    def longest_fetch(self, seconds: float) -> float:
+        """Return how long the slowest read from a server took, in the last `seconds`."""
 
     def fault(self) -> HostError | None:
         """Return why the files have stopped working, if they have. It never waits."""
@@ -105,6 +107,9 @@ class WholeFiles:
     def waited(self, seconds: float) -> float:
         return 0.0
 
+    def longest_fetch(self, seconds: float) -> float:
+        return 0.0
+
     def fault(self) -> HostError | None:
         return None
 
@@ -115,7 +120,7 @@ class WholeFiles:
 def _write_out(cache: Cache, folder: Path, names: Sequence[str], target: Path) -> None:
     shared = cache.entry(WHOLE, list(names))
     shared.parent.mkdir(mode=0o700, exist_ok=True)
-    with FileLock(shared.with_name(f"{shared.name[:2]}.lock")):
+    with waiting.locked(shared.with_name(f"{shared.name[:2]}.lock"), f"{shared} to be written"):
         with suppress(FileNotFoundError):
             sparse.share(shared, target)
             return

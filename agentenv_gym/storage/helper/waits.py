@@ -38,6 +38,9 @@ class Waits:
         under_way = [(start, now) for start in self._busy_since.copy().values()]
         return under_way + [span for span in self._finished.copy() if span[1] > moment]
 
+    def longest_since(self, moment: float) -> float:
+        return max((end - max(start, moment) for start, end in self.since(moment)), default=0.0)
+
     def has_stalled(self, seconds: float) -> bool:
         now = time.monotonic()
         oldest = min(self._busy_since.copy().values(), default=now)

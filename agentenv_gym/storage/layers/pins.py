@@ -14,14 +14,17 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from agentenv_gym.errors import HostError
+from agentenv_gym.host import threads, waiting
 from agentenv_gym.storage.layers.remote import SUFFIX, Source
 from agentenv_gym.storage.local.cache import Cache
 from agentenv_gym.storage.stores import lease, open_store
+from agentenv_gym.storage.stores.outages import Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +39,11 @@ class Pins:
     """The layers of one store that this node reads on demand, and the lease that lists them."""
 
     def __init__(self, cache: Cache, location: str) -> None:
-        self._location = location
+        self._store = open_store(location, cache.outage_seconds)
         self._folder = cache.entry("remote", location)
         self._published = self._folder / "published"
+        # This file exists while the lease is being written, and after that has failed.
+        self._unfinished = self._folder / "unfinished"
 
     def link(self, name: str, target: Path) -> bool:
         """Link the node's pointer for a layer into `target`. Return whether the node has one."""
@@ -61,60 +66,83 @@ class Pins:
                 with suppress(FileExistsError):
                     os.link(folder / (name + SUFFIX), self._folder / (name + SUFFIX))
             age, listed = self._last_published()
-            if age < lease.LIFE_SECONDS / 2 and listed.issuperset(names):
+            # While the store is down, a VM whose blocks are all cached can still start.
+            grace = self._store.outage_seconds if self._unfinished.exists() else 0
+            if age < lease.LIFE_SECONDS / 2 + grace and listed.issuperset(names):
                 return False
-            self._publish(_GRACE_SECONDS)
-            return True
-
-    def renew(self) -> bool:
-        """Rewrite the lease if it is due, and return whether it lists anything."""
-        with self._locked():
-            if self._last_published()[0] > lease.renewal_seconds():
-                self._publish(_GRACE_SECONDS)
-            return bool(self._last_published()[1])
+        self._store.wait_out(partial(self._publish, _GRACE_SECONDS))
+        return True
 
     def release_unused(self) -> None:
         if self._folder.exists():
-            with self._locked():
-                self._publish(grace=0)
+            self._store.wait_out(partial(self._publish, grace=0))
 
     def keep_alive(self) -> None:
         """Renew the lease in the background, until it lists nothing."""
         key = self._folder, os.getpid()
         if key not in _renewal_threads or not _renewal_threads[key].is_alive():
-            _renewal_threads[key] = threading.Thread(
-                target=self._renew_until_empty, name="agentenv-pins", daemon=True
-            )
-            _renewal_threads[key].start()
+            pause = partial(time.sleep, lease.renewal_seconds())
+            _renewal_threads[key] = threads.repeat("pins", self._renew, pause)
 
-    def _renew_until_empty(self) -> None:
-        while True:
-            time.sleep(lease.renewal_seconds())
-            try:
-                if not (self._folder.exists() and self.renew()):
-                    return
-            except (HostError, OSError, RuntimeError) as error:
-                logger.info("Cannot renew the pins in %s, will retry: %s", self._location, error)
+    def _renew(self) -> bool:
+        """Rewrite the lease if it is due, and return whether it lists anything."""
+        if not self._folder.exists():
+            return False
+        try:
+            if self._last_published()[0] > lease.renewal_seconds():
+                self._publish(_GRACE_SECONDS, wait_seconds=0)
+        except HostError as error:
+            logger.info("Cannot renew the pins in %s, will retry: %s", self._store.location, error)
+            return True
+        return any(self._folder.glob(f"*{SUFFIX}"))
 
-    def _publish(self, grace: float) -> None:
+    def _publish(self, grace: float, wait_seconds: float = lease.LIFE_SECONDS) -> None:
+        """Write the lease. The lock on the pointers is not held while the store is waited for."""
+        try:
+            with FileLock(self._folder / "publishing.lock", timeout=wait_seconds):
+                self._unfinished.touch()
+                names, key = self._drop_unused(grace), f"leases/{KIND}/{self._node_name()}"
+                if names:
+                    self._store.direct.put(key, io.BytesIO(json.dumps(names).encode()))
+                else:
+                    self._store.direct.delete(key)
+                self._note_published(names, age=0)
+                self._unfinished.unlink()
+        except Timeout:
+            raise Unavailable(f"{self._store.location} does not answer another process") from None
+
+    def _drop_unused(self, grace: float) -> list[str]:
+        """Remove the pointers that nothing has used for `grace` seconds, and return the others."""
         names = []
-        for pointer in self._folder.glob(f"*{SUFFIX}"):
-            status = pointer.stat()
-            if status.st_nlink > 1 or time.time() - status.st_ctime < grace:
-                names.append(pointer.stem)
-            else:
-                pointer.unlink()
+        with self._locked():
+            for pointer in self._folder.glob(f"*{SUFFIX}"):
+                status = pointer.stat()
+                if status.st_nlink > 1 or time.time() - status.st_ctime < grace:
+                    names.append(pointer.stem)
+                else:
+                    pointer.unlink()
+            # Until the store answers, it may hold either the old list or the new one.
+            age, listed = self._last_published()
+            if not listed.issubset(names):
+                self._note_published(listed.intersection(names), age)
+        return names
+
+    def _node_name(self) -> str:
         node = self._folder / "node"
         if not (node.exists() and node.read_text()):
             node.write_text(secrets.token_hex(8))
-        store, key = open_store(self._location), f"leases/{KIND}/{node.read_text()}"
-        note = json.dumps(names).encode()
-        self._published.unlink(missing_ok=True)
-        if names:
-            store.put(key, io.BytesIO(note))
-        else:
-            store.delete(key)
-        self._published.write_bytes(note)
+        return node.read_text()
+
+    def _note_published(self, names: Collection[str], age: float) -> None:
+        new, moment = self._published.with_suffix(".new"), time.time() - age
+        try:
+            new.write_text(json.dumps(list(names)))
+            os.utime(new, (moment, moment))
+            new.replace(self._published)
+        except OSError as error:
+            # The lease itself is written all the same, which keeps it alive while the disk is full.
+            logger.debug("Cannot write %s: %s", new, error)
+            self._published.unlink(missing_ok=True)
 
     def _last_published(self) -> tuple[float, set[str]]:
         """Return the age in seconds of the lease as this node last wrote it, and its layers."""
@@ -127,7 +155,7 @@ class Pins:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         self._folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._folder / "lock"):
+        with waiting.locked(self._folder / "lock", f"another process to unlock {self._folder}"):
             yield
 
 

@@ -8,15 +8,16 @@ import logging
 import os
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from agentenv_gym.errors import HostError
-from agentenv_gym.host import metrics
+from agentenv_gym.host import metrics, threads
 from agentenv_gym.storage.formats import zfile
 from agentenv_gym.storage.local import eviction
 from agentenv_gym.storage.local.cache import CHUNKS, Cache
@@ -28,8 +29,13 @@ SUFFIX = ".remote"
 CHUNK_BYTES = 256 << 10
 
 _MAX_READ_AHEAD_CHUNKS = 16
-# A process that waits for a FUSE read cannot even be killed, so every read has a deadline.
-_DEADLINE_SECONDS = 50.0
+# A process that waits for a FUSE read cannot even be killed, so every read has a deadline. It
+# comes this long after `outage_timeout`, which leaves time for the first and the last request.
+_DEADLINE_SECONDS = 60.0
+
+
+class MissingLayer(HostError):
+    """A store or a registry does not have a layer that a record names."""
 
 
 class Source(BaseModel, frozen=True):
@@ -39,21 +45,33 @@ class Source(BaseModel, frozen=True):
     key: str
     start: int = 0
     size: int
+    blocks_digest: str = ""
+    """What each block is verified against. Without it, blocks are checked by their CRC alone."""
 
     @property
     def is_foreign(self) -> bool:
         """Whether the layer is in an image registry, and not in a store."""
         return self.location.startswith(registry.SCHEME)
 
-    def fetch(self, offset: int, count: int) -> bytes:
-        opener = registry.open_repository if self.is_foreign else open_store
-        data = opener(self.location).get(self.key, self.start + offset, count)
+    @property
+    def is_in_a_folder(self) -> bool:
+        return "://" not in self.location
+
+    def fetch(self, offset: int, count: int, outage_seconds: float) -> bytes:
+        span = self.key, self.start + offset, count
+        if self.is_foreign:
+            data = registry.open_repository(self.location).get(*span, outage_seconds)
+        else:
+            data = open_store(self.location, outage_seconds).get(*span)
         if data is None:
-            raise HostError(f"the layer {self.key} is missing from {self.location}")
+            raise MissingLayer(f"the layer {self.key} is missing from {self.location}")
         if len(data) != count:
             raise zfile.Damaged(f"the layer {self} is damaged: it is cut short")
         metrics.count("cache_fetched_bytes", count)
         return data
+
+    def fetcher(self, outage_seconds: float) -> Callable[[int, int], bytes]:
+        return partial(self.fetch, outage_seconds=outage_seconds)
 
     def __str__(self) -> str:
         return f"{self.location}/{self.key}"
@@ -66,17 +84,18 @@ class RemoteFile:
         source = Source.model_validate_json(pointer.read_bytes())
         self.name = pointer.name.removesuffix(SUFFIX)
         # A store that is a folder is as quick as the cache.
-        is_folder = "://" not in source.location
-        self._chunks = (
-            None if is_folder else _ChunkCache(source, cache, f"{self.name}-{source.size}")
-        )
-        fetch = self._chunks.read if self._chunks else source.fetch
+        name = f"{self.name}-{source.size}"
+        self._chunks = None if source.is_in_a_folder else _ChunkCache(source, cache, name)
+        fetch = self._chunks.read if self._chunks else source.fetcher(cache.outage_seconds)
         label = b"" if source.is_foreign else self.name.encode()
+        open_it = partial(
+            zfile.Reader, fetch, source.size, str(source), label, source.blocks_digest
+        )
         try:
-            self._reader = zfile.Reader(fetch, source.size, str(source), label)
+            self._reader = open_it()
         except zfile.Damaged:
             self._drop_cached()
-            self._reader = zfile.Reader(fetch, source.size, str(source), label)
+            self._reader = open_it()
         self.size = self._reader.size
 
     def read_into(self, buffer: memoryview, position: int) -> None:
@@ -141,14 +160,15 @@ class _ChunkCache:
                 is_sequential = number == self._next
                 self._window = min(2 * self._window + 1, _MAX_READ_AHEAD_CHUNKS) * is_sequential
                 batch = {number: Future[bytes]()} | dict(self._absent(number + 1, last))
+                threads.start("download", self._download, batch)
                 self._in_flight |= batch
                 self._next = number + len(batch)
-                threading.Thread(target=self._download, args=(batch,), daemon=True).start()
             future = self._in_flight[number]
+        seconds = self._cache.outage_seconds + _DEADLINE_SECONDS
         try:
-            return future.result(_DEADLINE_SECONDS)
+            return future.result(seconds)
         except TimeoutError:
-            raise HostError(f"{self._source} has stalled for {_DEADLINE_SECONDS:g} s") from None
+            raise HostError(f"{self._source} has stalled for {seconds:g} s") from None
 
     def _absent(self, first: int, last: int) -> Iterator[tuple[int, Future[bytes]]]:
         for number in range(first, min(last + 1 + self._window, self._count)):
@@ -160,15 +180,16 @@ class _ChunkCache:
         start = min(batch) * CHUNK_BYTES
         count = min(len(batch) * CHUNK_BYTES, self._source.size - start)
         try:
-            data = self._source.fetch(start, count)
+            data = self._source.fetch(start, count, self._cache.outage_seconds)
             eviction.make_room(self._cache, count)
             for index, (number, waiting) in enumerate(batch.items()):
                 chunk = data[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]
                 self._save(number, chunk)
                 waiting.set_result(chunk)
-        except HostError as error:
+        except Exception as error:
             for waiting in batch.values():
-                waiting.set_exception(error)
+                if not waiting.done():
+                    waiting.set_exception(error)
         finally:
             with self._lock:
                 for number in batch:
@@ -176,14 +197,14 @@ class _ChunkCache:
 
     def _save(self, number: int, chunk: bytes) -> None:
         """Write a chunk to the cache. If that fails, it is fetched again when it is next read."""
-        partial = self._folder / f"partial-{secrets.token_hex(8)}"
+        unfinished = self._folder / f"partial-{secrets.token_hex(8)}"
         try:
             self._folder.mkdir(exist_ok=True)
-            partial.write_bytes(chunk)
-            partial.replace(self._path(number))
+            unfinished.write_bytes(chunk)
+            unfinished.replace(self._path(number))
         except OSError as error:
             logger.debug("Cannot cache a chunk of %s: %s", self._source, error)
-            partial.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
 
     def _path(self, number: int) -> Path:
         return self._folder / f"{self._name}-{number}"

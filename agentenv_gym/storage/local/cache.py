@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from filelock import FileLock
-
 from agentenv_gym.errors import host_errors
+from agentenv_gym.host import waiting
 from agentenv_gym.settings import NodeSettings
 from agentenv_gym.storage.local import scratch
 
@@ -31,10 +30,13 @@ class Cache:
     limit_bytes: int = 1 << 62
     is_frugal: bool = False
     """Whether to keep the page cache small, at some cost in speed. A memory budget sets this."""
+    outage_seconds: float = 0.0
+    """How long a read that misses the cache waits for a store or a registry that is down."""
 
     @classmethod
     def of(cls, node: NodeSettings) -> Self:
-        return cls(node.cache_dir, node.cache_limit_mib << 20, bool(node.memory_budget_mib))
+        is_frugal = bool(node.memory_budget_mib)
+        return cls(node.cache_dir, node.cache_limit_mib << 20, is_frugal, node.outage_timeout)
 
     @property
     def scratch_root(self) -> Path:
@@ -53,7 +55,7 @@ class Cache:
             if entry.exists():
                 return entry
             entry.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(entry.with_suffix(".lock")):
+            with waiting.locked(entry.with_suffix(".lock"), f"another process to build {entry}"):
                 if not entry.exists():
                     with self.temporary_folder() as folder:
                         build(folder)

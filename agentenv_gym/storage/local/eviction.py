@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from agentenv_gym.storage.local.cache import CHUNKS, HELPERS, LAYERS, SUITES, WHOLE, Cache
 from agentenv_gym.storage.local.usage_file import locked_usage_file
@@ -29,7 +30,7 @@ def make_room(cache: Cache, size: int) -> None:
             limit, allowance = usage_file.read()
             allowance -= size
             if limit != cache.limit_bytes or allowance < 0 or not size:
-                limit, used = cache.limit_bytes, usage(cache) + size
+                limit, used = cache.limit_bytes, usage(cache.root) + size
                 if used > _HIGH_MARK * limit:
                     used -= evict(cache, used - _LOW_MARK * limit)
                 allowance = max(_HIGH_MARK * limit - used, _MIN_ALLOWANCE * limit)
@@ -55,8 +56,9 @@ def evict(cache: Cache, size: float) -> int:
     return freed
 
 
-def usage(cache: Cache) -> int:
-    blocks = {status.st_ino: status.st_blocks for _, status in _files(str(cache.root))}
+def usage(folder: Path) -> int:
+    """Return the bytes that the files in a folder take on the disk."""
+    blocks = {status.st_ino: status.st_blocks for _, status in _files(str(folder))}
     return sum(blocks.values()) * 512
 
 

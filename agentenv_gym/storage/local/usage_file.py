@@ -4,8 +4,10 @@ import fcntl
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+
+from agentenv_gym.host import waiting
 
 _NUMBERS = struct.Struct("<dd")
 
@@ -33,7 +35,8 @@ def locked_usage_file(path: Path, *, wait: bool = True) -> Iterator[UsageFile]:
     """Open and lock a usage file. Without `wait`, raise `BlockingIOError` if it is locked."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        with waiting.reported(f"another process to unlock {path}") if wait else nullcontext():
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield UsageFile(descriptor)
     finally:
         # A fork of this process may share the descriptor, and would keep the lock.

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
-from filelock import FileLock
-
 from agentenv_gym.errors import host_errors
+from agentenv_gym.host import waiting
 from agentenv_gym.settings import NodeSettings
 from agentenv_gym.storage.local import eviction
 from agentenv_gym.storage.local.cache import fingerprint
@@ -64,13 +63,16 @@ class Built(Generic[R]):
 
     def _build_once(self, repository: Repository) -> R:
         cache, name = repository.cache, fingerprint([repository.location, self.key])
+        other_build = f"another process to build {self.key}"
         with host_errors(f"write to the cache {cache.root}"):
             (cache.root / "locks").mkdir(parents=True, exist_ok=True)
             # With this lock, processes on one node wait for each other without polling the store.
-            with FileLock(cache.root / "locks" / name):
+            with waiting.locked(cache.root / "locks" / name, other_build):
                 if record := repository.read(self.key, self._kind):
                     return record
-                with lease.exclusive(repository.store, EXCLUSIVE, fingerprint(self.key)):
+                with lease.exclusive(
+                    repository.store, EXCLUSIVE, fingerprint(self.key), other_build
+                ):
                     if not (record := repository.read(self.key, self._kind)):
                         record = self._build_and_upload(repository)
         eviction.trim(cache)
@@ -78,9 +80,7 @@ class Built(Generic[R]):
 
     def _build_and_upload(self, repository: Repository) -> R:
         with repository.cache.temporary_folder() as folder:
-            record = self._build(folder)
-            repository.upload(self.key, record, folder, owner=None)
-        return record
+            return repository.upload(self.key, self._build(folder), folder, owner=None)
 
 
 def forget(node: NodeSettings, key: str) -> None:

@@ -29,6 +29,8 @@ class Record(BaseModel, frozen=True):
     """The key of a lease in the store. The record expires with it. None makes it permanent."""
     foreign: dict[Digest, Source] = Field(default_factory=dict)
     """Layers that stay in the registry which published them, by the digest of their blob."""
+    blocks_digests: dict[Digest, Digest] = Field(default_factory=dict)
+    """For each layer that is read by range, what its blocks are verified against. See `zfile`."""
 
     @classmethod
     def parse(cls, text: bytes, where: object) -> Self:

@@ -4,12 +4,18 @@ import functools
 import os
 from pathlib import Path
 
+from agentenv_gym.settings import NodeSettings
 from agentenv_gym.storage.stores.folder import FolderStore
 from agentenv_gym.storage.stores.interface import Store
+from agentenv_gym.storage.stores.patient import PatientStore
 
 
-def open_store(location: str) -> Store:
-    return _open(location, os.getpid())
+def store_of(node: NodeSettings) -> PatientStore:
+    return open_store(node.store, node.outage_timeout)
+
+
+def open_store(location: str, outage_seconds: float = 0.0) -> PatientStore:
+    return PatientStore(_open(location, os.getpid()), location, outage_seconds)
 
 
 @functools.cache

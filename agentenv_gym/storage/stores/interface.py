@@ -1,23 +1,11 @@
 """What a store provides: durable objects under keys. A write is either whole or absent."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO, Protocol, TypeVar
-
-from agentenv_gym.errors import HostError
+from typing import BinaryIO, Protocol
 
 RANGE_TIMEOUT_SECONDS = 8.0
 """How long a range request may receive nothing. This is short because a guest is waiting."""
-
-_RANGE_ATTEMPTS = 4
-
-T = TypeVar("T")
-
-
-class TransientError(Exception):
-    """A request failed, and may work if it is repeated."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +18,7 @@ class Object:
 
 
 class Store(Protocol):
-    """A durable object store. Every failure raises `HostError`."""
+    """A durable object store. Every failure raises `HostError`, or `Unavailable` if it may pass."""
 
     def put(self, key: str, contents: BinaryIO) -> None: ...
 
@@ -44,15 +32,3 @@ class Store(Protocol):
 
     def delete(self, key: str) -> None:
         """Remove an object, if it exists."""
-
-
-def with_retries(request: Callable[[], T], doing: str) -> T:
-    """Call `request`, and retry with exponential backoff while it raises `TransientError`."""
-    for attempt in range(_RANGE_ATTEMPTS - 1):
-        with suppress(TransientError):
-            return request()
-        time.sleep(0.25 * 2**attempt)
-    try:
-        return request()
-    except TransientError as error:
-        raise HostError(f"cannot {doing}, in {_RANGE_ATTEMPTS} attempts: {error}") from error

@@ -2,6 +2,9 @@
 
 A lease is an object that its holder rewrites every few seconds, so it expires if the holder dies.
 If two processes each write their lease and then look for the other's, at least one finds it.
+
+Nobody can renew a lease while the store is down. So one that protects data is honoured for
+`outage_timeout` longer than one that only makes others wait.
 """
 
 import io
@@ -11,11 +14,14 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Self
 
 from agentenv_gym.errors import HostError
+from agentenv_gym.host import threads, waiting
 from agentenv_gym.storage.stores.interface import Store
+from agentenv_gym.storage.stores.patient import PatientStore
 
 logger = logging.getLogger(__name__)
 
@@ -26,13 +32,19 @@ _RENEWALS_PER_LIFE = 6
 _TRUSTED_FRACTION = 2 / 3
 
 
+class Lapsed(HostError):
+    """A lease was not renewed in time, so others may have taken its holder for dead."""
+
+
 class Lease:
     """An object in a store that shows that its holder is alive, with `note` as its contents.
 
     It is written when the `with` block begins, renewed by a thread, and deleted at the end.
     """
 
-    def __init__(self, store: Store, kind: str, note: bytes = b"", subject: str = "") -> None:
+    def __init__(
+        self, store: PatientStore, kind: str, note: bytes = b"", subject: str = ""
+    ) -> None:
         self.key = f"leases/{kind}/{subject}{secrets.token_hex(8)}"
         self._store, self._note = store, note
         self._released = threading.Event()
@@ -41,26 +53,34 @@ class Lease:
         self._has_lapsed = False
 
     def __enter__(self) -> Self:
-        self._renew()
-        threading.Thread(
-            target=self._renew_until_released, name="agentenv-lease", daemon=True
-        ).start()
+        self._store.wait_out(self._renew)
+        self._has_lapsed = False
+        threads.repeat("lease", self._renew_if_held, lambda: self._released.wait(renewal_seconds()))
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._released.set()
         with self._writing:
             try:
-                self._store.delete(self.key)
+                self._store.direct.delete(self.key)
             except HostError as error:
                 logger.debug("Cannot delete the lease %s, which will expire: %s", self.key, error)
 
     def check(self) -> None:
         """Raise if others may have seen this lease as expired at any time."""
         if self._has_lapsed or self._is_overdue():
-            raise HostError(
-                f"the store was out of reach for too long to renew {self.key}: try again"
-            )
+            raise Lapsed(f"the store was out of reach for too long to renew {self.key}: try again")
+
+    @property
+    def guarded_store(self) -> Store:
+        """The store, for requests that are safe only under this lease. Each try checks it first."""
+        return replace(self._store, before_each_try=self.check)
+
+    def revive(self) -> None:
+        """Write the lease now if an outage has been so long that it protects nothing any more."""
+        trusted = LIFE_SECONDS * _TRUSTED_FRACTION + self._store.outage_seconds
+        if time.monotonic() - self._renewed > trusted:
+            self._store.wait_out(self._renew)
 
     def now(self) -> float:
         """Return a recent time on the store's clock, which leases are measured by."""
@@ -69,24 +89,25 @@ class Lease:
             raise HostError(f"the store has lost a lease ({self.key}): try again")
         return own.modified
 
-    def others(self, kind: str) -> list[str]:
-        """Return the keys of the other live leases of a kind."""
-        now = self.now()
+    def others(self, kind: str, grace: float = 0.0) -> list[str]:
+        """Return the keys of the other leases of a kind that were live `grace` seconds ago."""
+        now = self.now() - grace
         found = self._store.list(f"leases/{kind}/")
         return [x.key for x in found if x.key != self.key and is_live(x.modified, now)]
 
-    def _renew_until_released(self) -> None:
-        while not self._released.wait(renewal_seconds()):
+    def _renew_if_held(self) -> bool:
+        with self._writing:
+            if self._released.is_set():
+                return False
             try:
-                with self._writing:
-                    if not self._released.is_set():
-                        self._renew()
-            except (HostError, RuntimeError) as error:
+                self._renew()
+            except HostError as error:
                 logger.info("Cannot renew the lease %s, will retry: %s", self.key, error)
+        return True
 
     def _renew(self) -> None:
         started = time.monotonic()
-        self._store.put(self.key, io.BytesIO(self._note))
+        self._store.direct.put(self.key, io.BytesIO(self._note))
         self._has_lapsed |= self._is_overdue()
         self._renewed = started
 
@@ -103,11 +124,17 @@ def is_live(modified: float, now: float) -> bool:
 
 
 @contextmanager
-def exclusive(store: Store, kind: str, subject: str) -> Iterator[None]:
-    """Hold a lock on `subject` during the block, among all processes that share the store."""
-    while True:
-        with Lease(store, kind, subject=f"{subject}-") as lease:
-            if not any(f"/{subject}-" in key for key in lease.others(kind)):
-                yield
-                return
-        time.sleep(random.SystemRandom().uniform(0.2, 2.0))
+def exclusive(store: PatientStore, kind: str, subject: str, what: str) -> Iterator[None]:
+    """Hold a lock on `subject` among all processes that share the store.
+
+    `what` names the work of another holder, for the log.
+    """
+    with ExitStack() as held:
+        with waiting.reported(what):
+            while True:
+                lease = held.enter_context(Lease(store, kind, subject=f"{subject}-"))
+                if not any(f"/{subject}-" in key for key in lease.others(kind)):
+                    break
+                held.close()
+                time.sleep(random.SystemRandom().uniform(0.2, 2.0))
+        yield

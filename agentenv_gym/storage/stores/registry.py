@@ -1,34 +1,31 @@
 """Reading ranges of a registry's blobs, which skopeo cannot do. It uses Docker's logins."""
 
-import base64
 import functools
 import ipaddress
-import json
-import logging
 import os
 import re
-import subprocess
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 import requests
 
 from agentenv_gym.errors import HostError
-from agentenv_gym.storage.stores.interface import (
-    RANGE_TIMEOUT_SECONDS,
-    TransientError,
-    with_retries,
-)
-
-logger = logging.getLogger(__name__)
+from agentenv_gym.storage.stores import logins, outages
+from agentenv_gym.storage.stores.interface import RANGE_TIMEOUT_SECONDS
+from agentenv_gym.storage.stores.logins import HUB, HUB_API
+from agentenv_gym.storage.stores.outages import Unavailable
 
 SCHEME = "docker://"
-HUB = "docker.io"
-LOGIN_VARIABLES = ("DOCKER_CONFIG", "REGISTRY_AUTH_FILE")
 
-_HUB_API, _HUB_LOGIN = "registry-1.docker.io", "index.docker.io"
+_BROKEN_CONNECTIONS = (
+    requests.ConnectionError,
+    requests.Timeout,
+    requests.exceptions.ChunkedEncodingError,
+)
+# requests quotes the address that it failed on, whose query may hold a signature.
+_QUERY = re.compile(r"\?\S+")
 
 
 def is_local(host: str) -> bool:
@@ -51,93 +48,105 @@ class Blobs:
         self._location = location
         self._host, _, self._name = location.removeprefix(SCHEME).partition("/")
         scheme = "http" if is_local(self._host) else "https"
-        self._url = f"{scheme}://{_HUB_API if self._host == HUB else self._host}/v2/{self._name}"
-        self._session = requests.Session()
+        self._url = f"{scheme}://{HUB_API if self._host == HUB else self._host}/v2/{self._name}"
+        self._session = _SessionWithoutNetrc()
         self._authorization: dict[str, str] = {}
 
-    def get(self, key: str, offset: int, count: int) -> bytes | None:
+    def get(self, digest: str, offset: int, count: int, outage_seconds: float = 0) -> bytes | None:
         """Return a range of the blob with this digest, or None if there is none."""
-        return with_retries(lambda: self._get(key, offset, count), f"read {self._location}")
+        request = functools.partial(self._get, digest, offset, count)
+        return outages.wait_out(request, f"the registry {self._host}", outage_seconds)
+
+    def pause_asked_for(self, version: str) -> float:
+        """Return the Retry-After that a request for a tag or a digest gets, which skopeo hides."""
+        try:
+            with self._errors(), self._authorized("HEAD", f"manifests/{version}", {}) as reply:
+                self._check(reply)
+        except HostError as error:
+            return error.retry_after if isinstance(error, Unavailable) else 0.0
+        return 0.0
 
     def _get(self, digest: str, offset: int, count: int) -> bytes | None:
-        url, span = f"{self._url}/blobs/{digest}", {"Range": f"bytes={offset}-{offset + count - 1}"}
-        try:
-            reply = self._request(url, span | self._authorization)
-            if reply.status_code == requests.codes.unauthorized:
-                reply.close()
-                self._log_in(reply.headers.get("WWW-Authenticate", ""))
-                reply = self._request(url, span | self._authorization)
-            with reply:
-                if reply.status_code == requests.codes.partial_content:
-                    return reply.content
-                if reply.status_code == requests.codes.not_found:
-                    return None
-                reply.raise_for_status()
-        except (requests.RequestException, KeyError, ValueError) as error:
-            raise TransientError(str(error)) from error
+        span = {"Range": f"bytes={offset}-{offset + count - 1}"}
+        with self._errors(), self._authorized("GET", f"blobs/{digest}", span) as reply:
+            if reply.status_code == requests.codes.partial_content:
+                return reply.content
+            if reply.status_code == requests.codes.not_found:
+                return None
+            self._check(reply)
         raise HostError(
             f"cannot read {self._location}: it does not serve ranges "
             f"(it answered with status {reply.status_code}, not 206)"
         )
 
-    def _log_in(self, challenge: str) -> None:
-        login = _find_login(self._host)
-        self._authorization = {"Authorization": f"Basic {login}"} if login else {}
-        if challenge.lower().startswith("bearer"):
-            fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
-            query = {"service": fields.get("service", ""), "scope": f"repository:{self._name}:pull"}
-            with self._request(fields["realm"], self._authorization, query) as reply:
-                reply.raise_for_status()
-                token = reply.json().get("token") or reply.json()["access_token"]
-            self._authorization = {"Authorization": f"Bearer {token}"}
+    def _authorized(self, method: str, path: str, headers: dict[str, str]) -> requests.Response:
+        """Make a request. If the registry asks for it, log in and make the request again."""
+        url = f"{self._url}/{path}"
+        reply = self._request(method, url, headers=headers | self._authorization)
+        if reply.status_code != requests.codes.unauthorized:
+            return reply
+        reply.close()
+        self._authorization = self._log_in(reply.headers.get("WWW-Authenticate", ""))
+        return self._request(method, url, headers=headers | self._authorization)
 
-    def _request(
-        self, url: str, headers: dict[str, str], query: dict[str, str] | None = None
-    ) -> requests.Response:
-        # On a redirect to another host, requests drops the Authorization header.
-        return self._session.get(
-            url, params=query, headers=headers, timeout=RANGE_TIMEOUT_SECONDS, stream=True
+    def _log_in(self, challenge: str) -> dict[str, str]:
+        """Return the header that answers a challenge."""
+        login = logins.find(self._host, self._name)
+        basic = {"Authorization": f"Basic {login.basic}"} if login.basic else {}
+        if not challenge.lower().startswith("bearer"):
+            return basic
+        fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
+        wanted = {"service": fields.get("service", ""), "scope": f"repository:{self._name}:pull"}
+        if login.identity_token:
+            grant = {"grant_type": "refresh_token", "refresh_token": login.identity_token}
+            form = wanted | grant | {"client_id": "agentenv-gym"}
+            reply = self._request("POST", fields["realm"], data=form)
+        else:
+            reply = self._request("GET", fields["realm"], params=wanted, headers=basic)
+        with reply:
+            self._check(reply)
+            token = reply.json().get("token") or reply.json()["access_token"]
+        return {"Authorization": f"Bearer {token}"}
+
+    def _request(self, method: str, url: str, **options: Any) -> requests.Response:
+        return self._session.request(
+            method, url, timeout=RANGE_TIMEOUT_SECONDS, stream=True, **options
         )
+
+    def _check(self, reply: requests.Response) -> None:
+        message = f"cannot read {self._location}: it answered with status {reply.status_code}"
+        if outages.is_transient(reply.status_code):
+            raise Unavailable(message, outages.retry_after(reply.headers))
+        if reply.status_code in (requests.codes.unauthorized, requests.codes.forbidden):
+            raise HostError(f"{message}. On every node, run: skopeo login {self._host}")
+        if not reply.ok:
+            raise HostError(message)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, KeyError, ValueError) as error:
+            message = f"cannot read {self._location}: {_QUERY.sub('', repr(error))}"
+            is_broken = isinstance(error, _BROKEN_CONNECTIONS)
+            raise (outages.of_connection if is_broken else HostError)(message) from error
+
+
+class _SessionWithoutNetrc(requests.Session):
+    """A session that takes proxies and certificates from the environment, but no logins.
+
+    requests would put a login from ~/.netrc in the place of our own header, also after a redirect.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.auth = lambda request: request
+
+    def rebuild_auth(self, request: requests.PreparedRequest, response: requests.Response) -> None:
+        if self.should_strip_auth(response.request.url, request.url):  # type: ignore[no-untyped-call]
+            request.headers.pop("Authorization", None)
 
 
 @functools.cache
 def _open(location: str, pid: int) -> Blobs:
     return Blobs(location)
-
-
-def _find_login(host: str) -> str | None:
-    """Return `user:password` in base 64, as `docker login` or `skopeo login` saved it."""
-    names = (HUB, _HUB_LOGIN) if host == HUB else (host,)
-    for path in _login_files():
-        try:
-            config = json.loads(path.read_bytes())
-            entries = {
-                key: entry
-                for key, entry in config.get("auths", {}).items()
-                if key.split("//")[-1].split("/")[0] in names
-            }
-            for entry in entries.values():
-                if entry.get("auth"):
-                    return str(entry["auth"])
-            if helper := config.get("credHelpers", {}).get(host) or config.get("credsStore"):
-                return _run_credential_helper(helper, next(iter(entries), host))
-        except (OSError, ValueError, KeyError, subprocess.SubprocessError) as error:
-            # Most of these files do not exist. One may also be malformed, or its helper may fail.
-            logger.debug("No login for %s from %s: %s", host, path, error)
-    return None
-
-
-def _login_files() -> Iterator[Path]:
-    if named := os.environ.get("REGISTRY_AUTH_FILE"):
-        yield Path(named)
-    if runtime := os.environ.get("XDG_RUNTIME_DIR"):
-        yield Path(runtime, "containers/auth.json")
-    yield Path(f"/run/containers/{os.getuid()}/auth.json")
-    yield Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "containers/auth.json")
-    yield Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json")
-
-
-def _run_credential_helper(helper: str, server: str) -> str:
-    argv = [f"docker-credential-{helper}", "get"]
-    found = json.loads(subprocess.check_output(argv, input=server, text=True, timeout=30))
-    return base64.b64encode(f"{found['Username']}:{found['Secret']}".encode()).decode()

@@ -1,37 +1,43 @@
 """A store in S3. Credentials, region and endpoint are found by boto3, in its usual places."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import boto3
-import botocore.config
 from boto3.exceptions import Boto3Error
 from botocore import exceptions
+from botocore.config import Config
+from botocore.parsers import ResponseParserError
 
 from agentenv_gym.errors import HostError
-from agentenv_gym.storage.stores.interface import (
-    RANGE_TIMEOUT_SECONDS,
-    Object,
-    TransientError,
-    with_retries,
-)
+from agentenv_gym.storage.stores import outages
+from agentenv_gym.storage.stores.interface import RANGE_TIMEOUT_SECONDS, Object
+from agentenv_gym.storage.stores.outages import Unavailable
 
-_CONFIG = botocore.config.Config(
-    retries={"mode": "standard", "total_max_attempts": 5},
-    connect_timeout=5,
-    read_timeout=20,
-    max_pool_connections=64,
+# From this size on, boto3 uploads a file in parts, several at a time.
+_MULTIPART_BYTES = 8 << 20
+_BROKEN_CONNECTIONS = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    exceptions.CredentialRetrievalError,
+    ResponseParserError,
 )
-# Reads are retried here, since boto3 does not retry a reply that breaks off.
-_READ_CONFIG = botocore.config.Config(
-    retries={"mode": "standard", "total_max_attempts": 1}, read_timeout=RANGE_TIMEOUT_SECONDS
-)
-_ERRORS = Boto3Error, exceptions.BotoCoreError, exceptions.ClientError, ValueError
+# These may pass, although their status is 400, 404 or 409.
+_TRANSIENT_CODES = {"IncompleteBody", "NoSuchUpload", "OperationAborted", "RequestTimeout"}
+# The permission that each request needs. All the others are parts of an upload.
+_ACTIONS = {
+    "GetObject": "s3:GetObject",
+    "HeadObject": "s3:GetObject",
+    "ListObjectsV2": "s3:ListBucket",
+    "DeleteObject": "s3:DeleteObject",
+}
 
 
 class S3Store:
-    """A `Store` at `s3://bucket/prefix`."""
+    """A `Store` at `s3://bucket/prefix`. botocore tries each request `AWS_MAX_ATTEMPTS` times."""
 
     def __init__(self, location: str) -> None:
         self._location = location
@@ -39,30 +45,29 @@ class S3Store:
         self._prefix = f"{prefix}/" if prefix else ""
         with self._errors():
             session = boto3.Session()
-            self._client = session.client("s3", config=_CONFIG)
-            self._reader = session.client("s3", config=_CONFIG.merge(_READ_CONFIG))
+            self._client = session.client("s3", config=_config(read_timeout=20))
+            self._reader = session.client("s3", config=_config(RANGE_TIMEOUT_SECONDS))
 
     def put(self, key: str, contents: BinaryIO) -> None:
+        is_small = contents.seek(0, os.SEEK_END) < _MULTIPART_BYTES
+        contents.seek(0)
         with self._errors():
-            # Past 8 MiB this uploads in parts, several at a time.
-            self._client.upload_fileobj(contents, self._bucket, self._prefix + key)
+            if is_small:
+                # `upload_fileobj` would close a small file, which then could not be sent again.
+                self._client.put_object(**self._address(key), Body=contents.read())
+            else:
+                self._client.upload_fileobj(contents, **self._address(key))
 
     def get(self, key: str, offset: int = 0, count: int | None = None) -> bytes | None:
         span = f"bytes={offset}-{'' if count is None else offset + count - 1}"
         options = {"Range": span} if offset or count else {}
-
-        def request() -> bytes | None:
-            try:
-                reply = self._request(self._reader.get_object, key, **options)
-                return bytes(reply["Body"].read()) if reply else None
-            except _ERRORS as error:
-                raise TransientError(str(error)) from error
-
-        return with_retries(request, f"use the store {self._location}")
+        with self._errors():
+            reply = self._request(self._reader.get_object, key, **options)
+            return bytes(reply["Body"].read()) if reply else None
 
     def stat(self, key: str) -> Object | None:
         with self._errors():
-            reply = self._request(self._client.head_object, key)
+            reply = self._request(self._reader.head_object, key)
         return reply and Object(key, reply["ContentLength"], reply["LastModified"].timestamp())
 
     def list(self, prefix: str) -> Iterator[Object]:
@@ -77,18 +82,55 @@ class S3Store:
         with self._errors():
             self._request(self._client.delete_object, key)
 
+    def _address(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + key}
+
     def _request(self, call: Callable[..., Any], key: str, **options: str) -> Any:
         """Return the reply, or None if there is no such object."""
         try:
-            return call(Bucket=self._bucket, Key=self._prefix + key, **options)
+            return call(**self._address(key), **options)
         except exceptions.ClientError as error:
-            if error.response["Error"]["Code"] in ("404", "NoSuchKey"):
+            if error.response["Error"].get("Code") in ("404", "NoSuchKey"):
                 return None
             raise
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
+        failure = f"cannot use the store {self._location}"
         try:
             yield
-        except _ERRORS as error:
-            raise HostError(f"cannot use the store {self._location}: {error}") from error
+        except exceptions.ClientError as error:
+            raise self._refusal(error, f"{failure}: {error}") from error
+        except _BROKEN_CONNECTIONS as error:
+            raise outages.of_connection(f"{failure}: {error}") from error
+        except (Boto3Error, exceptions.BotoCoreError, ValueError) as error:
+            raise HostError(f"{failure}: {error}") from error
+
+    def _refusal(self, error: exceptions.ClientError, message: str) -> HostError:
+        reply = error.response["ResponseMetadata"]
+        status, code = reply["HTTPStatusCode"], error.response["Error"].get("Code")
+        if outages.is_transient(status) or code in _TRANSIENT_CODES:
+            return Unavailable(message, outages.retry_after(reply.get("HTTPHeaders", {})))
+        if status == 403:
+            action = _ACTIONS.get(error.operation_name, "s3:PutObject")
+            # Without the right to list, S3 answers 403 for an object that does not exist.
+            also = " and s3:ListBucket" if action == "s3:GetObject" else ""
+            message = (
+                f"{message.removesuffix('.')}. Check the credentials, and that they allow "
+                f"{action}{also} on the bucket {self._bucket}."
+            )
+        return HostError(message)
+
+
+def _config(read_timeout: float) -> Config:
+    """Return our defaults for a client. An option that is set here would beat the user's own."""
+    variable = os.environ.get
+    return Config(
+        retries={"mode": variable("AWS_RETRY_MODE", "standard")},
+        connect_timeout=5,
+        read_timeout=read_timeout,
+        max_pool_connections=64,
+        # Many S3-compatible stores refuse boto3's checksum headers, and layers have their own.
+        request_checksum_calculation=variable("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required"),
+        response_checksum_validation="when_required",
+    )

@@ -23,6 +23,7 @@ from agentenv_gym.tasks.format.spec import TaskSpec
 from agentenv_gym.tasks.grade import Grade
 from agentenv_gym.tasks.graders import AnyGrader, Graders
 from agentenv_gym.tasks.grading.grader import POLICY_FAULTS, failed
+from agentenv_gym.tasks.grading.stalls import again_if_stalled
 from agentenv_gym.tasks.grading.steps import Steps
 from agentenv_gym.tasks.report import Audit, Row, Verdict
 from agentenv_gym.tasks.templates import Templates
@@ -151,7 +152,7 @@ def _cheat(task: TaskSpec, templates: Templates, graders: Graders) -> Iterator[T
             with grader.collected(vm) as artifacts:
                 # A separate grader sees the artifacts alone, so equal ones need it only once.
                 if (key := (step, artifacts.digest)) not in judged:
-                    judged[key] = grader.judge(artifacts)
+                    judged[key] = again_if_stalled(grader.judge)(artifacts)
                 return judged[key]
         except POLICY_FAULTS as error:
             return failed(error)

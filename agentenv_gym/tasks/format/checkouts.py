@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Self
 
 from agentenv_gym.errors import HostError, InvalidTask, host_errors
-from agentenv_gym.host import programs, progress
+from agentenv_gym.host import programs, progress, waiting
 from agentenv_gym.storage.local.cache import SUITES, Cache, fingerprint
 
 logger = logging.getLogger(__name__)
@@ -148,13 +148,14 @@ class GitLocation:
     def _git(self, *arguments: str | Path) -> str:
         options = [word for option in _OPTIONS for word in ("-c", option)]
         variables = {k: v for k, v in os.environ.items() if k != "GIT_INDEX_FILE"}
-        done = subprocess.run(
-            [programs.require("git", f"fetch {self}"), *options, *arguments],
-            env=variables | {"GIT_TERMINAL_PROMPT": "0"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=False,
-        )
+        with waiting.reported(f"git to fetch {self}", after=300):
+            done = subprocess.run(
+                [programs.require("git", f"fetch {self}"), *options, *arguments],
+                env=variables | {"GIT_TERMINAL_PROMPT": "0"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                check=False,
+            )
         if done.returncode:
             said = _LOGIN.sub("", done.stderr.decode(errors="replace").strip()[-1000:])
             raise HostError(f"cannot fetch {self}: {said}")

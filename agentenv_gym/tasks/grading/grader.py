@@ -2,6 +2,7 @@
 
 import itertools
 import stat
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from agentenv_gym.errors import (
 )
 from agentenv_gym.guest.constants import MAIN
 from agentenv_gym.guest.parts import Part
+from agentenv_gym.sandbox.idling.states import State
 from agentenv_gym.sandbox.managed_vm import ManagedVm
 from agentenv_gym.sandbox.sandbox import Sandbox, as_sandbox
 from agentenv_gym.sandbox.vm import trees
@@ -25,7 +27,7 @@ from agentenv_gym.tasks import scripts, variables
 from agentenv_gym.tasks.config import ARTIFACTS, LOGS, TESTS, Artifact, is_within
 from agentenv_gym.tasks.format.spec import TaskSpec
 from agentenv_gym.tasks.grade import Grade, from_rewards
-from agentenv_gym.tasks.grading import diagnosis, logs
+from agentenv_gym.tasks.grading import diagnosis, logs, stalls
 from agentenv_gym.tasks.grading.artifacts import Artifacts
 from agentenv_gym.tasks.task import Task, spec_of
 from agentenv_gym.tasks.templates import Templates
@@ -67,6 +69,7 @@ class Grader:
             self._verifier.is_separate if is_asked is None else is_asked
         )
 
+    @stalls.again_if_stalled
     def grade(
         self, vm: ManagedVm, take_standby: Callable[[], ManagedVm | None] = lambda: None
     ) -> Grade:
@@ -150,7 +153,7 @@ class Grader:
         self, machine: Machine, earlier_logs: list[Part], more_env: Mapping[str, str] | None = None
     ) -> Grade:
         """Put the tests in a VM, run them, and read the reward."""
-        guest = machine.guest
+        guest, started = machine.guest, time.monotonic()
         script = self._place_tests(guest)
         top = trees.folder(0o700 if self._is_private else 0o777)
         guest.write_tree(LOGS, [top, *earlier_logs], self._owner)
@@ -164,6 +167,7 @@ class Grader:
             grade = Grade(error=f"the grader took over {seconds:g} s")
         else:
             grade = self._read_grade(guest)
+        stalls.check(grade, machine, started)
         grade = replace(grade, output=result.output + logs.read_output(guest))
         if self._is_private:
             diagnosis.warn_if_locked_out(self.task, grade)
@@ -205,13 +209,23 @@ class Grader:
         return logs.read_grade(guest, self._settings.reward_key)
 
 
+@stalls.again_if_stalled
 def grade_with(reward_fn: RewardFn, vm: ManagedVm, task: Task, templates: Templates) -> Grade:
     """Call the user's function on a throw-away fork."""
     try:
         with vm.fork_with(templates.grader_settings(spec_of(task))) as fork:
-            reward: object = reward_fn(as_sandbox(fork), task)
+            started = time.monotonic()
+            grade = _as_grade(reward_fn(as_sandbox(fork), task))
+            # The function may have closed or suspended its fork, whose waits are then unknown.
+            if fork.state() in (State.RUNNING, State.PAUSED):
+                with fork.using() as machine:
+                    stalls.check(grade, machine, started)
+            return grade
     except POLICY_FAULTS as error:
         return failed(error)
+
+
+def _as_grade(reward: object) -> Grade:
     if not hasattr(reward, "__float__"):
         raise InvalidArgument(f"reward_fn must return a number, not {reward!r}")
     return from_rewards({"reward": float(reward)})

@@ -9,7 +9,7 @@ from agentenv_gym.host.text import encodable
 from agentenv_gym.sandbox.managed_vm import ManagedVm
 from agentenv_gym.tasks.config import LOGS, TESTS
 from agentenv_gym.tasks.grade import Grade
-from agentenv_gym.tasks.grading import logs
+from agentenv_gym.tasks.grading import logs, stalls
 from agentenv_gym.tasks.grading.grader import POLICY_FAULTS, Grader, failed
 from agentenv_gym.tasks.guarding import means, places, undoing
 from agentenv_gym.tasks.guarding.evidence import Evidence
@@ -41,6 +41,7 @@ class GuardedGrader:
             return failed(error)
         return replace(grade, undone=_bounded([*tampered, *grade.undone]))
 
+    @stalls.again_if_stalled
     def _grade_in_a_fork(self, vm: ManagedVm, *, keeps_processes: bool) -> tuple[Grade, list[str]]:
         """Return the grade, and the means that the policy's processes have written to meanwhile."""
         plain, rules = self._plain, means.Rules(self.evidence)

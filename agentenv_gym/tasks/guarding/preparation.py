@@ -16,7 +16,7 @@ from agentenv_gym.tasks import solving
 from agentenv_gym.tasks.config import LOGS, TESTS
 from agentenv_gym.tasks.format.spec import TaskSpec
 from agentenv_gym.tasks.grade import Grade
-from agentenv_gym.tasks.grading import logs
+from agentenv_gym.tasks.grading import logs, stalls
 from agentenv_gym.tasks.grading.grader import Grader
 from agentenv_gym.tasks.grading.steps import Steps
 from agentenv_gym.tasks.guarding import places
@@ -115,6 +115,7 @@ def _reach_step(vm: ManagedVm, plain: Grader) -> None:
             raise InvalidTask(f"cannot prepare guarded grading for {whole.id!r}: {grade.error}")
 
 
+@stalls.again_if_stalled
 def _trace(
     plain: Grader, vm: ManagedVm, variables: Mapping[str, str]
 ) -> tuple[TracedGrading, Grade, list[Write]]:

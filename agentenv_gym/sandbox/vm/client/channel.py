@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import math
 import os
 import socket
@@ -9,19 +10,28 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
+from agentenv_gym.errors import HostError
 from agentenv_gym.guest import protocol as wire
 from agentenv_gym.guest.framing import Decoder, ProtocolError, encode
-from agentenv_gym.host import event_loop
+from agentenv_gym.host import event_loop, threads, waiting
+from agentenv_gym.settings import MAX_OUTAGE_SECONDS
 
-__all__ = ["PROTOCOL_VERSION", "SILENCE_SECONDS", "Channel", "ProtocolError"]
+__all__ = ["MAX_CREDIT_SECONDS", "PROTOCOL_VERSION", "SILENCE_SECONDS", "Channel", "ProtocolError"]
+
+logger = logging.getLogger(__name__)
 
 PROTOCOL_VERSION = wire.VERSION
 
 SILENCE_SECONDS = 60.0
 """How long the agent may take, beyond a script's own time limit, before it counts as dead."""
 
+MAX_CREDIT_SECONDS = float(MAX_OUTAGE_SECONDS)
+"""How much of the time that it has waited for its files one call is given back."""
+
 _WATCH_SECONDS = 1.0
+_CREDIT_SECONDS = 5.0
 _PING_SECONDS = 20.0
 _CLOCK_TOLERANCE_SECONDS = 0.25
 
@@ -35,6 +45,9 @@ class _Owed:
     reply: Reply
     deadline: float
     is_handshake: bool
+    sent_at: float
+    credit: float = 0.0
+    """The seconds by which waits for the VM's files have moved the deadline."""
 
 
 class Channel:
@@ -52,6 +65,7 @@ class Channel:
         version: int,
         queued_seconds: Callable[[], float] = float,
         find_host_fault: Callable[[], object] = bool,
+        waited_for_files: Callable[[float], float] = lambda seconds: 0.0,
     ) -> None:
         """Make a channel to an agent that has just been started or restored.
 
@@ -59,9 +73,12 @@ class Channel:
             version: The version of the protocol that the agent speaks.
             queued_seconds: Returns how long the guest has waited for a CPU. Deadlines move by that.
             find_host_fault: Returns something true once the host has failed the guest.
+            waited_for_files: Returns for how many of the last seconds the guest has waited for its
+                files. Deadlines move by that too. It may block.
         """
         self.version, self.shell_seconds = version, 0.0
         self._queued_seconds, self._find_host_fault = queued_seconds, find_host_fault
+        self._waited_for_files, self._credited_until = waited_for_files, 0.0
         self._connection: _Connection | None = None
         self._ids = itertools.count(1)
         self._owed: dict[int, _Owed] = {}
@@ -157,15 +174,16 @@ class Channel:
             raise type(self._failure)(*self._failure.args)
         loop, frame = asyncio.get_running_loop(), encode(call_id, message, self.version)
         reply: Reply = loop.create_future()
-        self._owed[call_id] = _Owed(reply, time.monotonic() + seconds, is_handshake)
+        now = time.monotonic()
+        self._owed[call_id] = _Owed(reply, now + seconds, is_handshake, now)
         self._owes_nothing.clear()
         if self._held_since is None or is_handshake:
             self._write(frame)
         else:
             self._held_back.append(frame)
         if not self._is_watching:
-            self._is_watching, self._heard_at = True, time.monotonic()
-            loop.call_later(_WATCH_SECONDS, self._watch, math.inf)
+            self._is_watching, self._heard_at = True, now
+            event_loop.in_background(self._watch())
         return reply
 
     def _write(self, frame: bytes) -> None:
@@ -190,17 +208,24 @@ class Channel:
             self._owes_nothing.set()
         return reply
 
-    def _watch(self, queued_before: float) -> None:
+    async def _watch(self) -> None:
         """Check the deadlines, for as long as any reply is owed."""
-        self._is_watching = bool(self._owed)
-        if not self._is_watching:
-            return
-        queued, now = self._queued_seconds(), time.monotonic()
-        self._put_off(max(queued - queued_before, 0))
-        asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch, queued)
-        is_open = self._held_since is None
-        due = (x.deadline for x in self._owed.values() if is_open or x.is_handshake)
-        soonest = min(due, default=math.inf)
+        queued = math.inf
+        while self._owed:
+            await asyncio.sleep(_WATCH_SECONDS)
+            with threads.logging_failures("deadlines"):
+                if self._owed:
+                    before, queued = queued, self._queued_seconds()
+                    self._put_off(max(queued - before, 0))
+                    await self._check_deadlines()
+        self._is_watching = False
+
+    async def _check_deadlines(self) -> None:
+        now = time.monotonic()
+        since = max(self._credited_until, min(owed.sent_at for owed in self._owed.values()))
+        if now - since > _CREDIT_SECONDS or self._next_deadline() < now:
+            await self._credit_waits(since, now)
+        soonest, is_open = self._next_deadline(), self._held_since is None
         if self._find_host_fault():
             self._fail(ConnectionAbortedError())
         elif soonest < now:
@@ -208,6 +233,29 @@ class Channel:
         elif is_open and soonest == math.inf and now - self._heard_at > _PING_SECONDS:
             # Calls without a time limit would never notice a guest that hangs.
             self.notify(wire.Ping())
+
+    def _next_deadline(self) -> float:
+        is_open = self._held_since is None
+        due = (x.deadline for x in self._owed.values() if is_open or x.is_handshake)
+        return min(due, default=math.inf)
+
+    async def _credit_waits(self, since: float, now: float) -> None:
+        """Move the deadlines by the time that the guest has waited for its files."""
+        try:
+            waited = await event_loop.in_thread(partial(self._waited_for_files, now - since))
+        except HostError:
+            # The caller finds this fault of the host's next.
+            return
+        self._credited_until = now
+        for owed in self._owed.values():
+            seconds = max(0.0, min(waited, now - owed.sent_at, MAX_CREDIT_SECONDS - owed.credit))
+            owed.deadline += seconds
+            owed.credit += seconds
+        if waited > 0.9 * _CREDIT_SECONDS and waiting.is_time_to_warn("files"):
+            logger.warning(
+                "A VM is waiting for its image or snapshot to be read: the store or the registry "
+                "is down or slow. The policy is not charged for this time."
+            )
 
     def _put_off(self, seconds: float) -> None:
         for owed in self._owed.values():

@@ -11,10 +11,11 @@ from typing import Any
 from agentenv_gym.guest import protocol as wire
 from agentenv_gym.sandbox.result import Ends, OutputFormat, Result
 from agentenv_gym.sandbox.vm.client.calls import AgentHost, Call, ask, require, understands
+from agentenv_gym.sandbox.vm.client.channel import MAX_CREDIT_SECONDS
 from agentenv_gym.settings import MAX_OUTPUT_BYTES
 
 _INPUT_BYTES = 1 << 20
-_MIN_EXTENSION_SECONDS, _MAX_EXTENSION_SECONDS = 0.1, 600.0
+_MIN_EXTENSION_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ async def run_in_shell(
         with _TimedCall(host) as call:
             reply = await call.ask_for(request, wire.Output, channel.shell_seconds)
         channel.shell_seconds = 0.0
-    return await _result_of(host, call.started, reply, output)
+    await call.check_host(timed_out=reply.timed_out)
+    return _result_of(reply, output)
 
 
 async def run(
@@ -71,7 +73,7 @@ async def run(
             if not wire.PARTIAL_BYTES <= len(reply.data) <= limit - len(head):
                 await call.reject("a part of an output that has the wrong size")
             head += reply.data
-    await host.check_host_after_script(call.started, timed_out=reply.timed_out)
+    await call.check_host(timed_out=reply.timed_out)
     stdout = Ends(b"".join([heads[0], reply.stdout_head]), reply.stdout_tail, reply.stdout_total)
     stderr = Ends(b"".join([heads[1], reply.stderr_head]), reply.stderr_tail, reply.stderr_total)
     return output.result(stdout, stderr, reply.exit_code, timed_out=reply.timed_out)
@@ -83,7 +85,8 @@ async def launch(
     """Start a service, or process 1, and wait until it has exited or settled."""
     words, started = joined(argv), time.monotonic()
     reply = await ask(host, wire.Launch(words, seconds, limit, is_init, cwd), wire.Output, seconds)
-    return await _result_of(host, started, reply, OutputFormat(limit))
+    await host.check_host_after_script(started, timed_out=reply.timed_out)
+    return _result_of(reply, OutputFormat(limit))
 
 
 class _TimedCall(Call):
@@ -94,6 +97,7 @@ class _TimedCall(Call):
     """
 
     granted = 0.0
+    _has_had_its_time = False
 
     async def ask_for(
         self, message: wire.Message, expected: type[wire.Message] | UnionType, seconds: float
@@ -102,12 +106,18 @@ class _TimedCall(Call):
         reply = await self.ask(message, expected | wire.Overdue, seconds)
         while isinstance(reply, wire.Overdue):
             waited = await self._host.waited_since(self.started)
-            owed = min(waited, _MAX_EXTENSION_SECONDS) - self.granted
+            owed = min(waited, MAX_CREDIT_SECONDS) - self.granted
             if owed < _MIN_EXTENSION_SECONDS:
+                self._has_had_its_time = waited < MAX_CREDIT_SECONDS
                 return await self.ask(wire.Extend(0.0), expected)
             self.granted += owed
             reply = await self.ask(wire.Extend(owed), expected | wire.Overdue, owed)
         return reply
+
+    async def check_host(self, *, timed_out: bool) -> None:
+        """Raise if the host has spoilt the command. Waits that were given back did not."""
+        is_cut_short = timed_out and not self._has_had_its_time
+        await self._host.check_host_after_script(self.started, timed_out=is_cut_short)
 
 
 async def _run_on_older_agent(
@@ -128,13 +138,11 @@ async def _run_on_older_agent(
     async with host.channel.turn():
         call = _TimedCall(host)
         reply = await call.ask_for(request, wire.Output, seconds)
-    return await _result_of(host, call.started, reply, output)
+    await call.check_host(timed_out=reply.timed_out)
+    return _result_of(reply, output)
 
 
-async def _result_of(
-    host: AgentHost, started: float, reply: wire.Output, output: OutputFormat
-) -> Result:
-    await host.check_host_after_script(started, timed_out=reply.timed_out)
+def _result_of(reply: wire.Output, output: OutputFormat) -> Result:
     return output.result(
         Ends(reply.head, reply.tail, reply.total),
         Ends(),

@@ -11,6 +11,8 @@ RELEASED_COMMIT := eaec67b
 PYTHON_312 := .venv/python3.12/bin/python
 UV_INSTALL := $(BIN)/uv pip install --quiet
 MINIO := .venv/minio/bin/minio
+# With these packages Ray starts more slowly, so only the test of its metrics can import them.
+RAY_DEFAULT := .venv/ray-default
 DEBIAN := .venv/debian.tar
 DEBIAN_WITH_PYTEST := .venv/debian-with-pytest.tar
 # Many of the long tier's tests mostly wait, so it has more workers than CI has cores.
@@ -64,7 +66,7 @@ install:
 	@scripts/install-system-packages
 	@$(MAKE) --no-print-directory --silent .venv/installed
 
-test-tools: install $(MINIO) $(DEBIAN) $(DEBIAN_WITH_PYTEST)
+test-tools: install $(MINIO) $(RAY_DEFAULT)/installed $(DEBIAN) $(DEBIAN_WITH_PYTEST)
 	@scripts/install-system-packages test
 
 # uv is several times quicker than pip, but does not know a mirror that only pip was told of.
@@ -106,6 +108,11 @@ $(RELEASED)/installed: | install
 	git archive --prefix=source/ $(RELEASED_COMMIT) | tar -xC $(RELEASED)
 	$(UV_INSTALL) --python $(RELEASED) --compile-bytecode -r $(RELEASED)/source/requirements.lock
 	$(UV_INSTALL) --python $(RELEASED) --compile-bytecode --no-deps $(RELEASED)/source
+	touch $@
+
+$(RAY_DEFAULT)/installed: requirements.lock | install
+	rm -rf $(RAY_DEFAULT)
+	$(UV_INSTALL) --python .venv --target $(RAY_DEFAULT) --constraint requirements.lock 'ray[default]'
 	touch $@
 
 $(PYTHON_312): | install

@@ -256,3 +256,19 @@ class History(gym.Wrapper):
     def pids(self):
         """Return the ids of this process and of its VMM."""
         return os.getpid(), vmm_pid(self.unwrapped.sandbox)
+
+
+def failing(times, reply, where=""):
+    """Return a `Proxy.intercept` that gives a reply to the first requests that mention `where`.
+
+    Its `seen` has the monotonic time of each such request.
+    """
+
+    def intercept(request):
+        if not re.search(where, request):
+            return None
+        intercept.seen.append(time.monotonic())
+        return reply if len(intercept.seen) <= times else None
+
+    intercept.seen = []
+    return intercept

@@ -33,6 +33,8 @@ _THIS_HOSTS = re.compile(r"no space left|no such host|x509:|too many open files"
 _OUTAGE = re.compile(
     r"dial tcp|read tcp|write tcp|connection (reset|refused)|broken pipe|\bEOF\b|stream error|"
     r"GOAWAY|server closed|deadline exceeded|time-?out|too ?many ?requests|unavailable|"
+    # When its first request fails, skopeo tries an obsolete one, and reports only on that.
+    r"can't talk to a V1|"
     r"(status|code|HTTP|registry)\D{0,20}\b(408|429|5\d\d)\b",
     re.IGNORECASE,
 )

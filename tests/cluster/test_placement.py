@@ -18,7 +18,10 @@ from agentenv_gym import (
     SetupError,
     load_tasks,
 )
+from agentenv_gym.cluster.nodes import Capacity, Cluster
 from agentenv_gym.cluster.parcels import Parcel
+from agentenv_gym.cluster.remote_series import RemoteSeries
+from agentenv_gym.episode.task_set import TaskSet
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.local.cache import Cache
 from tests.ray_cluster import two_nodes
@@ -168,3 +171,31 @@ def test_a_driver_without_a_vmm_has_its_sandboxes_on_another_node(s3_server, sha
         box.close()
         with pytest.raises(HostError, match="no node is left"):
             Sandbox.restore(snapshot)
+
+
+@pytest.mark.parametrize(("settings", "expected"), [({}, 4544), ({"memory_mib": 600}, 600)])
+def test_placement_counts_the_memory_that_a_task_asks_for(
+    settings, expected, tmp_path, s3, make_vec, monkeypatch
+):
+    def place(cluster, sizes_mib):
+        raise InterruptedError(sizes_mib)
+
+    monkeypatch.setattr(Cluster, "place", place)
+    folder = write_task(tmp_path / "large", "[environment]\nmemory_mb = 4096")
+    (task,), settings = load_tasks(folder), settings | {"store": s3}
+    for start, sizes in [
+        (lambda: make_vec(3, tasks=task, vms_per_actor=2, **settings), [2 * expected, expected]),
+        (lambda: Sandbox(task=task, placement="cluster", **settings), [expected]),
+        (lambda: RemoteSeries(TaskSet(task, Settings.load(**settings))).begin(task), [expected]),
+    ]:
+        with pytest.raises(InterruptedError) as raised:
+            start()
+        assert raised.value.args == (sizes,)
+
+
+def test_a_large_vm_makes_the_next_ones_go_to_another_node(ray_running, monkeypatch):
+    cluster = Cluster(Settings.load())
+    free = {name: Capacity(frozenset(), gib << 30) for name, gib in {"a": 10, "b": 9}.items()}
+    monkeypatch.setattr(cluster, "_candidates", lambda: dict.fromkeys(free, 1))
+    monkeypatch.setattr(cluster, "_survey", lambda: free)
+    assert cluster.place([8192, 512, 512, 512]) == ["a", "b", "b", "b"]

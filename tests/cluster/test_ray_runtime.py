@@ -7,12 +7,16 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import textwrap
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
 import pytest
 
+from agentenv_gym import HostError
+from agentenv_gym.cluster import ray_runtime
 from agentenv_gym.cluster.ray_runtime import _left_running, temp_root
 from agentenv_gym.settings import Settings
 from tests.support import (
@@ -138,6 +142,50 @@ def test_a_ray_that_was_started_by_hand_is_joined_only_while_it_lives(
     for damaged in ("", "127.0.0.1", "127.0.0.1:port"):
         note.write_text(damaged)
         assert _left_running() is None
+
+
+@pytest.mark.parametrize("address", ["auto", "127.0.0.1:PORT", "ray://127.0.0.1:PORT"])
+def test_a_dead_ray_is_an_error_and_is_not_waited_for(address, tmp_path, monkeypatch):
+    port = str(free_port())
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray/ray_current_cluster").write_text(f"127.0.0.1:{port}")
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    monkeypatch.setenv("RAY_ADDRESS", address.replace("PORT", port))
+    # "auto" would also find the Ray of another test among the host's processes.
+    monkeypatch.setattr("ray._private.services.find_gcs_addresses", set)
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("this would wait for minutes"))
+    monkeypatch.setattr("ray.is_initialized", bool)
+    monkeypatch.setattr(ray_runtime, "_ours", ExitStack())
+    with pytest.raises(HostError, match=f"no Ray answers at .*{port}"), ray_runtime.running():
+        pass
+
+
+@pytest.mark.slow
+def test_prometheus_gets_the_figures_of_an_actor(tasks, tmp_path):
+    code = """
+    import re, time, urllib.request, ray
+    from ray.cluster_utils import Cluster
+    port, head = int(sys.argv[2]), {"num_cpus": 1, "include_dashboard": False}
+    head["_system_config"] = {"metrics_report_interval_ms": 500}
+    cluster = Cluster(initialize_head=True, head_node_args=head | {"metrics_export_port": port})
+    ray.init(cluster.address)
+    envs = episode()
+    wanted, page = r'^ray_agentenv_memory\\{.*figure="allocated_mib".*process=.* 512.0$', ""
+    while not re.search(wanted, page, re.MULTILINE):
+        time.sleep(0.5)
+        page = urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics").read().decode()
+    groups = set(re.findall(r"^ray_agentenv_(\\w+)", page, re.MULTILINE))
+    print(groups == set(envs.unwrapped.stats()))
+    envs.close()
+    """
+    extras = ROOT / ".venv/ray-default"
+    assert extras.exists(), f"{extras} is missing: `make test` installs it"
+    ray_runtime.forbid_metadata_probes(tmp_path)
+    with tempfile.TemporaryDirectory() as short:
+        Path(short, "ray").mkdir()
+        own = {"HOME": tmp_path, "RAY_TMPDIR": short, "PYTHONPATH": extras}
+        variables = ray_runtime.PRIVATE_VARIABLES | own | {"RAY_ADDRESS": ""}
+        assert printed_by(EPISODE + code, tasks, free_port(), **variables).endswith("True")
 
 
 def watch_the_only_way_out(command):

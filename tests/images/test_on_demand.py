@@ -1,9 +1,7 @@
 import hashlib
-import http.server
 import os
 import random
 import subprocess
-import threading
 
 import pytest
 
@@ -15,11 +13,9 @@ from agentenv_gym.settings import Settings
 from agentenv_gym.storage import stores
 from agentenv_gym.storage.helper import client, views
 from agentenv_gym.storage.manifests.repository import Repository
-from agentenv_gym.storage.stores import registry as ranges
-from agentenv_gym.storage.stores.interface import RANGE_TIMEOUT_SECONDS
 from tests import oci
 from tests.registry_server import docker_login
-from tests.support import SEPARATE, flip_a_bit, machine_of, output, write_task
+from tests.support import flip_a_bit, machine_of, output
 
 MIB = 1 << 20
 needs_hello = pytest.mark.skipif(not oci.HELLO.exists(), reason=f"{oci.HELLO} is absent")
@@ -95,45 +91,6 @@ def test_damage_in_the_cache_is_mended_and_in_the_store_is_an_error(s3, roomy, m
 
 
 @pytest.mark.slow
-def test_waiting_for_the_store_is_not_the_policys_time(proxy, s3, roomy, make):
-    image, _ = image_of(roomy / "image", files=2, mib=8)
-    toml = f'{SEPARATE}[agent]\ntimeout_sec = 4\n[environment]\ndocker_image = "{image}"'
-    task = write_task(roomy / "task", toml)
-    make(tasks=task, store=s3).reset()
-    env = make(tasks=task, store=s3, cache_dir=roomy / "empty")
-    env.reset()
-    env.unwrapped.sandbox.shell("head -c1 /data/0")
-    proxy.flowing.clear()
-    threading.Timer(6, proxy.flowing.set).start()
-    # The end of the file lies beside the layer's index, and so may be in the cache already.
-    _, _, terminated, truncated, info = env.step("dd if=/data/1 bs=4k skip=1024 count=1")
-    assert proxy.flowing.is_set()
-    assert (terminated, truncated, info["timed_out"], info["exit_code"]) == (False,) * 3 + (0,)
-    env.close()
-
-
-@pytest.mark.slow
-def test_a_store_that_stalls_is_retried_and_is_then_our_fault(proxy, s3, roomy, make):
-    image, sums = image_of(roomy / "image", files=4, mib=8)
-    task = write_task(roomy / "task", f'{SEPARATE}[environment]\ndocker_image = "{image}"')
-    make(tasks=task, store=s3).reset()
-    env = make(tasks=task, store=s3, cache_dir=roomy / "empty")
-    env.reset()
-    env.step("md5sum /bin/sh")
-    proxy.flowing.clear()
-    threading.Timer(RANGE_TIMEOUT_SECONDS + 1, proxy.flowing.set).start()
-    assert env.step("md5sum /data/0")[0] == sums[0]
-    proxy.flowing.clear()
-    _, reward, terminated, truncated, info = env.step("md5sum /data/2")
-    assert (reward, terminated, truncated, info["env_error"]) == (0.0, False, True, True)
-    assert "outage_timeout is 2 s" in info["error"]
-    proxy.flowing.set()
-    env.reset()
-    assert env.step("md5sum /data/2")[0] == sums[2]
-    env.close()
-
-
-@pytest.mark.slow
 def test_reads_that_wait_for_a_store_hold_up_no_other(proxy, s3, roomy):
     image, _ = image_of(roomy / "image", files=1, mib=48)
     Sandbox(image, store=s3).close()
@@ -197,37 +154,3 @@ def test_an_overlaybd_image_is_read_from_its_registry(private_registry, roomy, m
 def test_an_overlaybd_image_on_disk_is_taken_into_the_store(roomy):
     with Sandbox(f"oci:{oci.HELLO}", store=roomy / "store") as box:
         assert hashlib.sha256(box.read_file("/hello")).hexdigest() == oci.HELLO_SHA256
-
-
-def test_ranges_from_a_registry_that_wants_a_token(registry, tmp_path, monkeypatch):
-    data = oci.layer(oci.entry("file", b"contents"))
-    registry.push(oci.layout(tmp_path / "image", data), "guarded")
-
-    class Gate(http.server.BaseHTTPRequestHandler):
-        """Hands out tokens as the public registries do, and sends their holders on."""
-
-        def do_GET(self):
-            given, body = self.headers.get("Authorization", ""), b""
-            if "scope=repository%3Aguarded%3Apull" in self.path and given.startswith("Basic"):
-                self.send_response(200)
-                body = b'{"token": "good"}'
-            elif given == "Bearer good":
-                self.send_response(307)
-                self.send_header("Location", f"http://{registry.host}{self.path}")
-            else:
-                self.send_response(401)
-                self.send_header("WWW-Authenticate", f'Bearer realm="http://{host}/t",service="s"')
-            self.end_headers()
-            self.wfile.write(body)
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Gate) as gate:
-        host = f"127.0.0.1:{gate.server_port}"
-        threading.Thread(target=gate.serve_forever, args=[0.01], daemon=True).start()
-        blobs = ranges.Blobs(f"docker://{host}/guarded")
-        monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
-        with pytest.raises(HostError, match="401"):
-            blobs.get(oci.digest(data), 0, 1)
-        docker_login(tmp_path, host)
-        assert blobs.get(oci.digest(data), 512, 8) == b"contents"
-        assert blobs.get(oci.digest(b""), 0, 1) is None
-        gate.shutdown()

@@ -1,5 +1,9 @@
 import logging
+import os
 import secrets
+import tarfile
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +14,7 @@ from agentenv_gym.settings import Settings
 from agentenv_gym.storage.stores import open_store
 from tests import oci
 from tests.registry_server import RegistryServer, docker_login
-from tests.support import SEPARATE, flip_a_bit, needs_root, output, slow, write_task
+from tests.support import SEPARATE, flip_a_bit, needs_root, output, printed_by, slow, write_task
 
 TEST = 'test "$(cat /app/answer)" = done; echo $((!$?)) >/logs/verifier/reward.txt'
 UNPADDED = oci.layer(oci.entry("last", b"whole"))[: 512 + len("whole")]
@@ -202,6 +206,41 @@ def test_wrong_images_are_named_and_leave_nothing_behind(registry, tmp_path):
     store = open_store(str(where["store"]))
     assert [*store.list("images/"), *store.list("layers/")] == []
     assert list(where["cache_dir"].glob("scratch/*/*")) == []
+
+
+@needs_root
+def test_a_user_who_is_not_root_converts_an_image_to_the_same_layers(registry):
+    code = """
+    import os, sys
+    from agentenv_gym.images import catalog
+    from agentenv_gym.settings import Settings
+
+    def convert(place):
+        settings = Settings.load(store=f"{place}/store", cache_dir=f"{place}/cache")
+        print(catalog.named(settings, sys.argv[2]).record().layers)
+
+    # This also imports all that is needed, from folders that another user may be unable to read.
+    convert(f"{sys.argv[1]}/root")
+    catalog._answers.clear()
+    os.setgroups([])
+    os.setgid(65534)
+    os.setuid(65534)
+    convert(f"{sys.argv[1]}/nobody")
+    """
+    entries = [
+        oci.folder("closed", 0o000),
+        oci.entry("closed/secret", b"kept", mode=0o000, uid=1234, gid=5678),
+        oci.entry("ping", mode=0o4755, xattrs={"security.capability": bytes(20)}),
+        oci.entry("null", kind=tarfile.CHRTYPE, devmajor=1, devminor=3),
+    ]
+    with tempfile.TemporaryDirectory() as home:
+        os.chmod(home, 0o777)
+        name = registry.push(oci.layout(Path(home, "image"), oci.layer(*entries)), "privileged")
+        as_root, as_nobody = printed_by(code, home, name, HOME=home, XDG_RUNTIME_DIR=home).split(
+            "\n"
+        )
+        assert as_root == as_nobody
+        assert {x.stat().st_uid for x in Path(home, "nobody/store/layers").iterdir()} == {65534}
 
 
 @pytest.mark.slow

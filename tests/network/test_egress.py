@@ -14,6 +14,7 @@ import pytest
 from agentenv_gym import InvalidArgument, Sandbox, SetupError
 from agentenv_gym.guest.constants import GUEST_ADDRESS
 from agentenv_gym.host import privileges, programs
+from agentenv_gym.network import rules
 from agentenv_gym.network.namespace import Namespace
 from agentenv_gym.network.policy import Policy
 from agentenv_gym.settings import Settings
@@ -255,6 +256,20 @@ def test_a_killed_uplink_is_our_fault(make):
     uplink.kill()
     uplink.wait()
     assert env.step("true")[4]["env_error"]
+
+
+def test_a_firewall_that_cannot_be_opened_is_our_fault(make, monkeypatch):
+    def refuse(addresses):
+        raise RuntimeError("the kernel refused")
+
+    monkeypatch.setattr(rules, "allow", refuse)
+    monkeypatch.setattr(Policy, "resolve", lambda self, name: [IPv4Address("192.0.2.7")])
+    env = make(allowed_hosts=["*.example.test"])
+    env.reset()
+    _, _, _, truncated, info = env.step(
+        "RES_OPTIONS='timeout:1 attempts:1' getent hosts a.example.test"
+    )
+    assert truncated and info["env_error"] and "the kernel refused" in info["error"]
 
 
 def test_missing_privileges_and_wrong_lists_are_named(monkeypatch):

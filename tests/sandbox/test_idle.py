@@ -1,10 +1,13 @@
 import hashlib
 import random
+import resource
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -12,9 +15,11 @@ import pytest
 from agentenv_gym import InvalidState, LimitExceeded, Sandbox
 from agentenv_gym.host import cpu, memory
 from agentenv_gym.sandbox.idling import memory_budget, node_table
+from agentenv_gym.settings import Settings
 from agentenv_gym.storage.formats import lsmt
 from agentenv_gym.storage.helper import client, views
 from agentenv_gym.storage.local.cache import Cache
+from agentenv_gym.vmm.interface import Shape
 from tests.support import eventually, is_running, machine_of, output, python, vmm_pid
 
 MIB = 1 << 20
@@ -178,6 +183,81 @@ def test_a_suspend_that_fails_leaves_the_vm_running(monkeypatch, caplog):
             assert eventually(lambda: "No space" in caplog.text, 60)
             assert box.state == "running"
         assert (output(box, "echo $value"), vmm_pid(box)) == ("kept\n", pid)
+
+
+@pytest.mark.usefixtures("any_machine")
+def test_the_timers_outlive_a_lack_of_descriptors(caplog):
+    with Sandbox(pause_after=None, suspend_after=None):
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with Sandbox(pause_after=None, suspend_after=None) as box:
+            # Looking for room to prefetch opens a file at every tick.
+            work = Mock(has_work=True, stages_done=0, advance=lambda: time.sleep(0.1))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+            try:
+                box._vm.prefetch([work])
+                time.sleep(0.4)
+                assert eventually(lambda: "'timers' failed" in caplog.text, 60)
+            finally:
+                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+                work.has_work = False
+        assert "Too many open files" in caplog.text
+        with Sandbox(pause_after=0.1, suspend_after=0.2) as box:
+            assert reaches(box, "suspended")
+
+
+@pytest.mark.usefixtures("stand_in")
+def test_a_vm_that_waits_for_memory_says_so_lets_others_pass_and_has_a_deadline(
+    make, new_cache, monkeypatch, caplog
+):
+    monkeypatch.setattr(memory_budget, "_REPORT_WAIT_SECONDS", 0)
+    monkeypatch.setattr(memory_budget, "_LEAST_WAIT_SECONDS", 600)
+    env = make(cache_dir=new_cache, memory_budget_mib=512, outage_timeout=0, standby=False)
+    env.reset()
+    env.unwrapped.sandbox.suspend()
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as thread:
+        patch.setattr(memory_budget, "_overhead", lambda node: 600 * MIB)
+        time.sleep(memory_budget._FRESH_SECONDS)
+        step = thread.submit(env.step, "true")
+        assert eventually(lambda: "A VM is waiting for memory" in caplog.text, 60)
+        with Sandbox(cache_dir=new_cache, memory_budget_mib=4096) as other:
+            assert output(other, "echo passed") == "passed\n" and not step.done()
+        patch.setattr(memory_budget, "_LEAST_WAIT_SECONDS", 0)
+        _, reward, terminated, truncated, info = step.result()
+    assert (reward, terminated, truncated, info["env_error"]) == (0.0, False, True, True)
+    assert "MiB of its budget of 512 MiB" in info["error"]
+    env.reset()
+    assert env.step("echo again")[0] == "again\n"
+
+
+def test_a_start_that_is_stuck_loses_its_permit(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory_budget, "_STARTS_PER_CPU", 1)
+    monkeypatch.setattr(memory_budget, "_PERMIT_SECONDS", 0.5)
+    monkeypatch.setattr(cpu, "count", lambda: 1)
+    node, times = Settings.load(cache_dir=tmp_path).node, []
+    start = partial(
+        memory_budget.admitted, node, Shape(1, 512), lambda _: times.append(time.time())
+    )
+    with start(), start():
+        assert times[1] - times[0] > 0.4
+
+
+@pytest.mark.slow
+def test_the_budget_counts_actors_and_the_file_helper_but_leaves_vms_a_share(
+    make_vec, new_cache, caplog
+):
+    envs = make_vec(1, cache_dir=new_cache, standby=False)
+    envs.reset()
+    cache = Cache(new_cache)
+    (actor,), (helper,) = node_table.actors(cache), client.running_helpers(cache).values()
+    assert psutil.Process(actor).cmdline()[0].startswith("ray::Worker")
+
+    def counted_mib(budget):
+        node = Settings.load(cache_dir=new_cache, memory_budget_mib=budget).node
+        return memory_budget._overhead(node) / MIB
+
+    held_mib = (memory.private_bytes(actor) + memory.private_bytes(helper)) / MIB
+    assert counted_mib(4096) == pytest.approx(held_mib, abs=8) and not caplog.text
+    assert counted_mib(192) == 64 < held_mib and "leaves little" in caplog.text
 
 
 def test_a_vm_that_can_never_fit_is_refused_at_once():

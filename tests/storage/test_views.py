@@ -1,6 +1,9 @@
 import os
+import resource
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,7 +12,7 @@ from agentenv_gym import Sandbox
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.helper import WRITES, client, views
 from agentenv_gym.storage.local.cache import Cache
-from tests.support import eventually, is_running, layers, machine_of, output, vmm_pid
+from tests.support import eventually, is_running, layers, machine_of, needs_root, output, vmm_pid
 
 pytestmark = pytest.mark.conformance
 
@@ -42,6 +45,22 @@ def test_a_killed_helper_is_our_fault_and_the_next_reset_works(make, action):
     assert "the file helper failed" in info["error"]
     env.reset()
     assert env.step("echo again")[0] == "again\n"
+
+
+@needs_root
+@pytest.mark.slow
+def test_the_helper_outlives_a_lack_of_descriptors_and_leaves_no_mount_if_killed(roomy):
+    with Sandbox(cache_dir=roomy) as box, ThreadPoolExecutor(1) as thread:
+        pid, home = helper_pid(roomy), client.home_of(Cache(roomy))
+        limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        forking = thread.submit(box.fork, 1)
+        assert eventually(lambda: "Too many open files" in (home / "log").read_text(), 300)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+        with forking.result()[0] as child:
+            assert output(child, "echo served") == "served\n"
+        os.kill(pid, signal.SIGKILL)
+        assert eventually(lambda: str(home) not in Path("/proc/self/mounts").read_text(), 60)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from agentenv_gym import AgentVectorEnv, HostError
+from agentenv_gym import AgentVectorEnv, HostError, InvalidState
 from tests.support import SHELL, History, eventually, is_running
 
 ACTOR, VMM = 0, 1
@@ -100,3 +100,24 @@ def test_a_reset_that_keeps_failing_is_raised_or_masked(tasks, ray_running, clos
         envs.reset()
     envs.set_attr("is_broken", False)
     assert list(envs.step(["ls"] * 2)[4]["step"]) == [0, 1]
+
+
+def test_an_info_that_does_not_unpickle_is_an_error_for_its_slot_alone(tasks, ray_running, closing):
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    class Spoiling(gym.Wrapper):
+        def step(self, action):
+            *results, info = super().step(action)
+            return *results, info | ({"bad": Unloadable()} if "spoil" in action else {})
+
+    def env_fn():
+        return Spoiling(gym.make(SHELL, tasks=tasks, vms_per_actor=2))
+
+    envs = closing(AgentVectorEnv(env_fn, 2))
+    envs.reset()
+    with pytest.raises(InvalidState, match=r"slot 0 .* cannot be unpickled.*no number"):
+        envs.step(["echo spoil", "echo kept"])
+    assert list(envs.recv()[0]) == ["kept\n"]
+    assert list(envs.step(["echo on"] * 2)[0]) == ["on\n"] * 2

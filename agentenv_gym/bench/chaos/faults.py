@@ -18,7 +18,7 @@ from agentenv_gym.bench.services import proxy
 from agentenv_gym.bench.services.proxy import Proxy
 from agentenv_gym.bench.services.servers import Server
 
-_PAUSE_SECONDS = 2.0, 10.0
+_PAUSE_SECONDS = 2.0, 8.0
 _FAULT_SECONDS = 2.0, 12.0
 # An episode may learn of a fault some time after it has ended, as Ray does of a dead node.
 _AFTERMATH_SECONDS = 5.0

@@ -32,6 +32,7 @@ artifacts = ["/app"]
 [environment]
 docker_image = "{image}"
 workdir = "/app"
+network_mode = "no-network"
 [verifier]
 environment_mode = "{mode}"
 """

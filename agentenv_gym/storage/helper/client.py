@@ -3,6 +3,7 @@
 import ctypes.util
 import functools
 import json
+import logging
 import os
 import select
 import socket
@@ -32,7 +33,10 @@ from agentenv_gym.storage.helper import (
 from agentenv_gym.storage.local.cache import HELPERS, Cache
 from agentenv_gym.storage.stores.logins import LOGIN_VARIABLES
 
+logger = logging.getLogger(__name__)
+
 _TIMEOUT_SECONDS = 120.0
+_LONG_WAIT_SECONDS = 4.0
 _LOG = "log"
 _IMPORT_ROOT = Path(agentenv_gym.errors.__file__).parent.parent
 
@@ -126,7 +130,14 @@ class ServedFiles:
         return None
 
     def waited(self, seconds: float) -> float:
-        return float(self._request(ask="waited", seconds=seconds)["seconds"])
+        waited = float(self._request(ask="waited", seconds=seconds)["seconds"])
+        if waited > max(_LONG_WAIT_SECONDS, 0.9 * seconds) and waiting.is_time_to_warn("files"):
+            logger.warning(
+                "A VM is waiting for its image or snapshot, since a store or a registry is down or "
+                "slow. The policy is not charged for this time. The cause is in %s.",
+                self._log,
+            )
+        return waited
 
     def longest_fetch(self, seconds: float) -> float:
         return float(self._request(ask="longest", seconds=seconds)["seconds"])

@@ -167,7 +167,7 @@ class Grader:
             grade = Grade(error=f"the grader took over {seconds:g} s")
         else:
             grade = self._read_grade(guest)
-        stalls.check(grade, machine, started)
+        stalls.check(grade, machine, started, self.templates.settings.outage_timeout)
         grade = replace(grade, output=result.output + logs.read_output(guest))
         if self._is_private:
             diagnosis.warn_if_locked_out(self.task, grade)
@@ -219,7 +219,7 @@ def grade_with(reward_fn: RewardFn, vm: ManagedVm, task: Task, templates: Templa
             # The function may have closed or suspended its fork, whose waits are then unknown.
             if fork.state() in (State.RUNNING, State.PAUSED):
                 with fork.using() as machine:
-                    stalls.check(grade, machine, started)
+                    stalls.check(grade, machine, started, templates.settings.outage_timeout)
             return grade
     except POLICY_FAULTS as error:
         return failed(error)

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import math
 import os
 import socket
@@ -15,12 +14,10 @@ from functools import partial
 from agentenv_gym.errors import HostError
 from agentenv_gym.guest import protocol as wire
 from agentenv_gym.guest.framing import Decoder, ProtocolError, encode
-from agentenv_gym.host import event_loop, threads, waiting
+from agentenv_gym.host import event_loop, threads
 from agentenv_gym.settings import MAX_OUTAGE_SECONDS
 
 __all__ = ["MAX_CREDIT_SECONDS", "PROTOCOL_VERSION", "SILENCE_SECONDS", "Channel", "ProtocolError"]
-
-logger = logging.getLogger(__name__)
 
 PROTOCOL_VERSION = wire.VERSION
 
@@ -251,11 +248,6 @@ class Channel:
             seconds = max(0.0, min(waited, now - owed.sent_at, MAX_CREDIT_SECONDS - owed.credit))
             owed.deadline += seconds
             owed.credit += seconds
-        if waited > 0.9 * _CREDIT_SECONDS and waiting.is_time_to_warn("files"):
-            logger.warning(
-                "A VM is waiting for its image or snapshot to be read: the store or the registry "
-                "is down or slow. The policy is not charged for this time."
-            )
 
     def _put_off(self, seconds: float) -> None:
         for owed in self._owed.values():

@@ -117,6 +117,9 @@ class Cluster:
             stored.adopt()
             return snapshot
         upload = self._queue(node, partial(stored.share, Repository(self._settings).own_lease()))
+        for name in self._last_jobs_of_uploads.keys() - pending_uploads.keys():
+            # It has been waited for already, and a long run must not keep them all.
+            self._last_jobs_of_uploads.pop(name, None)
         self._last_jobs_of_uploads[stored.id] = self._queue(node, stored.delete_local_copy)
         pending_uploads[stored.id] = partial(_result_of, upload)
         return moved_to(snapshot, self._settings)

@@ -163,7 +163,7 @@ def test_a_dead_ray_is_an_error_and_is_not_waited_for(address, tmp_path, monkeyp
 @pytest.mark.slow
 def test_prometheus_gets_the_figures_of_an_actor(tasks, tmp_path):
     code = """
-    import re, time, urllib.request, ray
+    import pathlib, re, time, ray, requests
     from ray.cluster_utils import Cluster
     port, head = int(sys.argv[2]), {"num_cpus": 1, "include_dashboard": False}
     head["_system_config"] = {"metrics_report_interval_ms": 500}
@@ -171,9 +171,10 @@ def test_prometheus_gets_the_figures_of_an_actor(tasks, tmp_path):
     ray.init(cluster.address)
     envs = episode()
     wanted, page = r'^ray_agentenv_memory\\{.*figure="allocated_mib".*process=.* 512.0$', ""
+    login = {"Authorization": f"Bearer {(pathlib.Path.home() / '.ray/auth_token').read_text()}"}
     while not re.search(wanted, page, re.MULTILINE):
         time.sleep(0.5)
-        page = urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics").read().decode()
+        page = requests.get(f"http://127.0.0.1:{port}/metrics", headers=login).text
     groups = set(re.findall(r"^ray_agentenv_(\\w+)", page, re.MULTILINE))
     print(groups == set(envs.unwrapped.stats()))
     envs.close()

@@ -262,10 +262,10 @@ def test_a_firewall_that_cannot_be_opened_is_our_fault(make, monkeypatch):
     def refuse(addresses):
         raise RuntimeError("the kernel refused")
 
-    monkeypatch.setattr(rules, "allow", refuse)
-    monkeypatch.setattr(Policy, "resolve", lambda self, name: [IPv4Address("192.0.2.7")])
     env = make(allowed_hosts=["*.example.test"])
     env.reset()
+    monkeypatch.setattr(rules, "allow", refuse)
+    monkeypatch.setattr(Policy, "resolve", lambda self, name: [IPv4Address("192.0.2.7")])
     _, _, _, truncated, info = env.step(
         "RES_OPTIONS='timeout:1 attempts:1' getent hosts a.example.test"
     )

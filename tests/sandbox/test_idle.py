@@ -207,7 +207,7 @@ def test_the_timers_outlive_a_lack_of_descriptors(caplog):
 
 @pytest.mark.usefixtures("stand_in")
 def test_a_vm_that_waits_for_memory_says_so_lets_others_pass_and_has_a_deadline(
-    make, new_cache, monkeypatch, caplog
+    new_cache, make, monkeypatch, caplog
 ):
     monkeypatch.setattr(memory_budget, "_REPORT_WAIT_SECONDS", 0)
     monkeypatch.setattr(memory_budget, "_LEAST_WAIT_SECONDS", 600)
@@ -243,7 +243,7 @@ def test_a_start_that_is_stuck_loses_its_permit(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_budget_counts_actors_and_the_file_helper_but_leaves_vms_a_share(
-    make_vec, new_cache, caplog
+    new_cache, make_vec, caplog
 ):
     envs = make_vec(1, cache_dir=new_cache, standby=False)
     envs.reset()

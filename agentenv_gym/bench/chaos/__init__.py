@@ -12,7 +12,8 @@ import os
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
-from tempfile import NamedTemporaryFile
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from agentenv_gym.errors import HostError, SetupError
@@ -22,6 +23,7 @@ from agentenv_gym.settings import PREFIX, NodeSettings
 from agentenv_gym.storage.local.cache import Cache
 from agentenv_gym.vmm import backend_name, firecracker_release
 
+REPORT = "report.json"
 OUTER_NAMESPACE = "CHAOS_OUTER_NAMESPACE"
 """The variable by which the run makes sure that it has left its starter's processes behind."""
 
@@ -58,10 +60,10 @@ def run_isolated(plan: Plan, node: NodeSettings) -> dict[str, Any]:
         kept["FIRECRACKER"] = firecracker
     variables |= {PREFIX + name: str(value) for name, value in kept.items()}
     variables[OUTER_NAMESPACE] = os.readlink("/proc/self/ns/pid")
-    unshare = programs.require("unshare", "run bench chaos")
-    with NamedTemporaryFile() as report:
-        inside = [sys.executable, "-m", f"{__name__}.run", json.dumps(asdict(plan)), report.name]
-        argv = [unshare, *_NAMESPACES, *_INIT, *inside]
+    setpriv, unshare = (programs.require(x, "run bench chaos") for x in ("setpriv", "unshare"))
+    with TemporaryDirectory(prefix="agentenv-chaos-") as work:
+        inside = [sys.executable, "-m", f"{__name__}.run", json.dumps(asdict(plan)), work]
+        argv = [setpriv, "--pdeathsig=KILL", unshare, *_NAMESPACES, *_INIT, *inside]
         if code := subprocess.run(argv, env=variables, stdout=sys.stderr).returncode:
             raise HostError(f"bench chaos hung or broke down (exit code {code}): see its output")
-        return dict(json.load(report))
+        return dict(json.loads(Path(work, REPORT).read_bytes()))

@@ -1,4 +1,4 @@
-"""One run of `bench chaos`. `run_isolated` starts it, with the plan and the report's path."""
+"""One run of `bench chaos`. `run_isolated` starts it, with the plan and a folder to work in."""
 
 import faulthandler
 import json
@@ -15,7 +15,7 @@ from typing import Any
 
 from agentenv_gym import AgentVectorEnv, HostError, ShellEnv
 from agentenv_gym.bench import holdings
-from agentenv_gym.bench.chaos import OUTER_NAMESPACE, Plan
+from agentenv_gym.bench.chaos import OUTER_NAMESPACE, REPORT, Plan
 from agentenv_gym.bench.chaos.faults import Faults
 from agentenv_gym.bench.chaos.player import Player
 from agentenv_gym.bench.chaos.tasks import TASKS
@@ -136,18 +136,18 @@ class Run:
         print(f"{time.strftime('%X')} {counts}, holding {self._samples[-1]}", flush=True)
 
 
-def main(plan: Plan) -> dict[str, Any]:
+def main(plan: Plan, work: Path) -> None:
     if os.environ.get(OUTER_NAMESPACE) in (None, os.readlink("/proc/self/ns/pid")):
         raise SystemExit("This kills processes, so it must be started by: agentenv-gym bench chaos")
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
     with ExitStack() as resources:
-        testbed = Testbed(resources)
+        testbed = Testbed(work, resources)
         env_fn = partial(ShellEnv, tasks=testbed.tasks, vms_per_actor=1)
         envs = AgentVectorEnv(env_fn, len(TASKS), autoreset_mode="Disabled")
         run = Run(plan, testbed, resources.enter_context(envs))
         run.play()
-        return run.report()
+        (work / REPORT).write_text(json.dumps(run.report()))
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(main(Plan(**json.loads(sys.argv[1])))))
+    main(Plan(**json.loads(sys.argv[1])), Path(sys.argv[2]))

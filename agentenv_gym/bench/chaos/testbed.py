@@ -39,10 +39,9 @@ class Testbed:
         caches: The cache of each node, alone on its file system. The driver shares the first.
     """
 
-    def __init__(self, resources: ExitStack) -> None:
+    def __init__(self, work: Path, resources: ExitStack) -> None:
         with IPRoute() as ip:
             ip.link("set", ifname="lo", state="up")
-        work = Path(resources.enter_context(TemporaryDirectory(prefix="agentenv-chaos-")))
         self.store = resources.enter_context(S3Server(work / "store"))
         self.registry = resources.enter_context(RegistryServer(work / "registry"))
         self.store_link = resources.enter_context(Proxy(self.store.host))
@@ -59,6 +58,8 @@ class Testbed:
         self.caches = [Cache(_small_disk(work / f"node-{n}", resources)) for n in range(2)]
         os.environ["AGENTENV_CACHE_DIR"] = str(self.caches[0].root)
         os.environ["AGENTENV_CACHE_LIMIT_MIB"] = str(_CACHE_LIMIT_MIB)
+        # By default Ray keeps up to 200 logs of dead processes open, which would hide a leak.
+        os.environ["RAY_LOG_MONITOR_MAX_OPEN_FILES"] = "20"
         self.cluster = resources.enter_context(local_cluster.started(ends_with_this_thread=False))
         for cache in self.caches:
             self.cluster.add_node({"AGENTENV_CACHE_DIR": str(cache.root)})

@@ -3,8 +3,8 @@
 import logging
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -46,7 +46,8 @@ class NodeAgent:
     """A Ray actor that runs jobs for the driver on one node.
 
     Jobs in the background run one after another. Those that the driver waits for have threads of
-    their own, so that an upload which waits for the store holds none of them up.
+    their own, so that an upload which waits for the store holds none of them up. If the agent is
+    killed, Ray starts it again and repeats its jobs, so each must be safe to repeat.
     """
 
     def __init__(self, driver: DriverEnvironment) -> None:
@@ -72,7 +73,7 @@ class Cluster:
         self._agents: dict[str, Any] = {}
         self._agents_lock = threading.Lock()
         self._platform: Platform | None = None
-        self._last_jobs_of_uploads: dict[str, Any] = {}
+        self._uploads: dict[str, Any] = {}
         self._has_spread = False
         self._surveyed: set[str] = set()
         self._capacities: dict[str, Capacity] = {}
@@ -94,14 +95,22 @@ class Cluster:
     def cpus(self) -> float:
         return max(1.0, sum(self._candidates().values()))
 
-    def place(self, sizes_mib: list[int]) -> list[str]:
-        """Pick a node for each new VM or actor of this much memory: the one with the most free."""
+    def place(
+        self, sizes_mib: list[int], promised_mib: Mapping[str, int] | None = None
+    ) -> list[str]:
+        """Pick a node for each new VM or actor of this much memory: the one with the most free.
+
+        `promised_mib` is what the caller's earlier VMs may take on each node. They use little of
+        it at first, so free memory alone would not tell a busy node from an empty one.
+        """
         if list(self._candidates()) == [self.drivers_node] and not self._has_spread:
             return [self.drivers_node] * len(sizes_mib)
         self._has_spread = True
-        capacities, chosen = self._recent_capacities(), []
+        capacities, promised, chosen = self._recent_capacities(), Counter(promised_mib), []
         for size in sizes_mib:
-            node = max(capacities, key=lambda each: capacities[each].free_bytes)
+            node = max(
+                capacities, key=lambda each: capacities[each].free_bytes - (promised[each] << 20)
+            )
             left = capacities[node].free_bytes - (size << 20)
             capacities[node] = replace(capacities[node], free_bytes=left)
             chosen.append(node)
@@ -116,11 +125,11 @@ class Cluster:
         if node == self.drivers_node:
             stored.adopt()
             return snapshot
-        upload = self._queue(node, partial(stored.share, Repository(self._settings).own_lease()))
-        for name in self._last_jobs_of_uploads.keys() - pending_uploads.keys():
+        job = partial(_move_to_the_store, stored, Repository(self._settings).own_lease())
+        for name in self._uploads.keys() - pending_uploads.keys():
             # It has been waited for already, and a long run must not keep them all.
-            self._last_jobs_of_uploads.pop(name, None)
-        self._last_jobs_of_uploads[stored.id] = self._queue(node, stored.delete_local_copy)
+            self._uploads.pop(name, None)
+        upload = self._uploads[stored.id] = self._queue(node, job)
         pending_uploads[stored.id] = partial(_result_of, upload)
         return moved_to(snapshot, self._settings)
 
@@ -137,9 +146,9 @@ class Cluster:
 
     def finish_uploads(self) -> None:
         """Wait for the snapshots that the driver has taken over, which must outlive the actors."""
-        for name in list(self._last_jobs_of_uploads):
+        for name in list(self._uploads):
             with waiting.reported(f"the snapshot {name} to be uploaded"):
-                ray.wait([self._last_jobs_of_uploads.pop(name)])
+                ray.wait([self._uploads.pop(name)])
             if wait := pending_uploads.pop(name, None):
                 try:
                     wait()
@@ -234,6 +243,13 @@ def _capacity_here(drivers: NodeSettings) -> Capacity:
     return Capacity(platform, memory.available_bytes())
 
 
+def _move_to_the_store(snapshot: StoredSnapshot, lease: str) -> None:
+    try:
+        snapshot.share(lease)
+    finally:
+        snapshot.delete_local_copy()
+
+
 def _result_of(reference: Any, timeout: float | None = None) -> Any:
     # Without a connection, `ray.get` would quietly start a new Ray.
     if not ray.is_initialized():
@@ -246,4 +262,6 @@ def _result_of(reference: Any, timeout: float | None = None) -> Any:
     return outcome.get()
 
 
-_NODE_AGENT = ray.remote(concurrency_groups={_AT_ONCE: 16})(NodeAgent)  # type: ignore[call-overload]
+_NODE_AGENT = ray.remote(  # type: ignore[call-overload]
+    concurrency_groups={_AT_ONCE: 16}, max_restarts=-1, max_task_retries=3
+)(NodeAgent)

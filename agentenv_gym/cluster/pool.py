@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
@@ -156,9 +157,13 @@ class Pool(Generic[H, State]):
     def _start_actors(self, slots: Iterable[int]) -> None:
         """Give an actor to each of these slots that has none."""
         groups = sorted({slot // self._per_actor for slot in slots} - self._actors.keys())
-        everyone = range(len(self.restart_states))
-        members = [everyone[group * self._per_actor :][: self._per_actor] for group in groups]
-        nodes = self.cluster.place([len(x) * self._vm_mib for x in members]) if groups else []
+        if not groups:
+            return
+        promised_mib: Counter[str] = Counter()
+        for group in self._actors:
+            promised_mib[self._nodes[group]] += len(self._slots_of(group)) * self._vm_mib
+        members = list(map(self._slots_of, groups))
+        nodes = self.cluster.place([len(x) * self._vm_mib for x in members], promised_mib)
         for group, own, node in zip(groups, members, nodes, strict=True):
             states = {slot: cloudpickle.dumps(self.restart_states[slot]) for slot in own}
             arguments = self.cluster.environment_for(node), self._make, states
@@ -166,6 +171,9 @@ class Pool(Generic[H, State]):
             threads = 2 * len(own) + 1
             self._actors[group] = start_actor(_WORKER, node, *arguments, max_concurrency=threads)
             self._nodes[group] = node
+
+    def _slots_of(self, group: int) -> range:
+        return range(len(self.restart_states))[group * self._per_actor :][: self._per_actor]
 
     def _end_actors(self) -> None:
         actors, self._actors = list(self._actors.values()), {}

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 
 from agentenv_gym import AgentVectorEnv, Sandbox, Snapshot, Task
+from agentenv_gym.cluster import ray_internals
 from agentenv_gym.storage.stores import open_store
 from tests.ray_cluster import two_nodes
 from tests.support import ROOT, SHELL, History, command, eventually, output, pays_if, write_task
@@ -36,6 +38,10 @@ class Located(History):
     @property
     def cache(self):
         return Path(os.environ["AGENTENV_CACHE_DIR"]).name
+
+    @property
+    def pid(self):
+        return os.getpid()
 
 
 def start(tasks, size, **keywords):
@@ -72,6 +78,24 @@ def test_slots_spread_and_fork_and_reset_across_nodes(cluster, tasks, s3, roomy)
         assert output(box, "echo $name") == "ab"[far] + "\n"
     with start(tasks, 2, store=roomy / "folder") as envs:
         assert envs.get_attr("cache") == ("cache", "cache")
+
+
+@pytest.mark.exhaustive
+def test_forks_cross_nodes_after_the_nodes_agents_and_an_actor_were_killed(cluster, tasks):
+    with start(tasks, 2) as envs:
+        caches = envs.get_attr("cache")
+        nodes = [psutil.Process(ray_internals.raylet_pid(node)) for node in cluster.nodes]
+        processes = [each for node in nodes for each in node.children(recursive=True)]
+        agents = [each for each in processes if each.name().startswith("ray::NodeAgent")]
+        assert len(agents) == 2
+        for process in *agents, psutil.Process(envs.get_attr("pid")[caches.index("other")]):
+            process.kill()
+        assert envs.step(["true"] * 2)[4]["env_error"].sum() == 1
+        envs.reset(options={"task": "alpha"})
+        assert envs.get_attr("cache") == caches
+        envs.step(["name=a", "name=b"])
+        envs.fork([1, 0])
+        assert [text[-2] for text in envs.step(["echo $name"] * 2)[0]] == ["b", "a"]
 
 
 @pytest.mark.exhaustive

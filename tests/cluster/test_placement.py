@@ -177,7 +177,7 @@ def test_a_driver_without_a_vmm_has_its_sandboxes_on_another_node(s3_server, sha
 def test_placement_counts_the_memory_that_a_task_asks_for(
     settings, expected, tmp_path, s3, make_vec, monkeypatch
 ):
-    def place(cluster, sizes_mib):
+    def place(cluster, sizes_mib, promised_mib=None):
         raise InterruptedError(sizes_mib)
 
     monkeypatch.setattr(Cluster, "place", place)
@@ -199,3 +199,4 @@ def test_a_large_vm_makes_the_next_ones_go_to_another_node(ray_running, monkeypa
     monkeypatch.setattr(cluster, "_candidates", lambda: dict.fromkeys(free, 1))
     monkeypatch.setattr(cluster, "_survey", lambda: free)
     assert cluster.place([8192, 512, 512, 512]) == ["a", "b", "b", "b"]
+    assert cluster.place([512], promised_mib={"b": 8192}) == ["a"]

@@ -1,5 +1,6 @@
 """The faults, and the thread that inflicts one after another."""
 
+import logging
 import math
 import os
 import random
@@ -17,6 +18,8 @@ from agentenv_gym.bench.chaos.testbed import Testbed
 from agentenv_gym.bench.services import proxy
 from agentenv_gym.bench.services.proxy import Proxy
 from agentenv_gym.bench.services.servers import Server
+
+logger = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 2.0, 8.0
 _FAULT_SECONDS = 2.0, 12.0
@@ -86,7 +89,7 @@ class Faults:
     def _inflicting(self, name: str) -> Iterator[None]:
         with self.calm:
             self.counts[name] += 1
-            print(f"{time.strftime('%X')} fault: {name}", flush=True)
+            logger.info("fault: %s", name)
             if is_harmful := name in self._harmful:
                 self._last_harm = math.inf
             yield

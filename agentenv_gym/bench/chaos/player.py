@@ -1,5 +1,6 @@
 """Playing episodes with forks and persisted snapshots, and checking all that comes back."""
 
+import logging
 import random
 import time
 from collections import Counter
@@ -11,6 +12,8 @@ from agentenv_gym import AgentVectorEnv, HostError, Snapshot, SnapshotNotFound
 from agentenv_gym.bench.chaos.tasks import TASKS, State
 from agentenv_gym.sandbox.snapshot import source_of
 from agentenv_gym.vector.vector_env import dispatcher_of
+
+logger = logging.getLogger(__name__)
 
 _FORK_CHANCE, _SNAPSHOT_CHANCE = 0.5, 0.25
 # A snapshot is restored once this many newer ones exist, so it has lived through several faults.
@@ -173,6 +176,6 @@ class Player:
 
     def _note_loss(self, kind: str, error: str) -> None:
         self.counts[kind] += 1
-        print(f"{time.strftime('%X')} {kind}: {error!r:.300}", flush=True)
+        logger.info("%s: %.300r", kind, error)
         if not self._may_have_harmed(self._round_began):
             self.problems.append(f"a loss that no kill or full disk explains: {error}")

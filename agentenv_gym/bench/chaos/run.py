@@ -23,7 +23,8 @@ from agentenv_gym.bench.chaos.testbed import Testbed
 from agentenv_gym.host import cpu, threads
 from agentenv_gym.settings import Settings
 
-logger = logging.getLogger(__name__)
+# This module runs as `__main__`, so it uses the logger of its package.
+logger = logging.getLogger(__package__)
 
 # A round that takes this much longer than the longest outage has hung.
 _HANG_SECONDS = 300.0
@@ -117,7 +118,7 @@ class Run:
         play_round()
         self._round_seconds.append(time.monotonic() - started)
         for problem in self._player.problems[known:]:
-            print(f"{time.strftime('%X')} PROBLEM: {problem!r}", flush=True)
+            logger.error("PROBLEM: %r", problem)
 
     def _collect_garbage(self) -> None:
         try:
@@ -132,14 +133,14 @@ class Run:
                 self._timed(self._player.settle)
             time.sleep(_SETTLE_SECONDS)
             self._samples.append(self._testbed.holdings())
-        counts = dict(self._player.counts)
-        print(f"{time.strftime('%X')} {counts}, holding {self._samples[-1]}", flush=True)
+        logger.info("%s, holding %s", dict(self._player.counts), self._samples[-1])
 
 
 def main(plan: Plan, work: Path) -> None:
     if os.environ.get(OUTER_NAMESPACE) in (None, os.readlink("/proc/self/ns/pid")):
         raise SystemExit("This kills processes, so it must be started by: agentenv-gym bench chaos")
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    logger.setLevel(logging.INFO)
     with ExitStack() as resources:
         testbed = Testbed(work, resources)
         env_fn = partial(ShellEnv, tasks=testbed.tasks, vms_per_actor=1)

@@ -37,10 +37,12 @@ network_mode = "no-network"
 environment_mode = "{mode}"
 """
 # Like many real graders it has a time limit of its own, which an outage would make it miss.
+# Then, or if it cannot read the file, it gives minus the exit code, so that the report says why.
 _GRADER = """#!/bin/sh
 read -r file claimed </app/answer
-reward=0
-if [ "$(timeout 5 md5sum /data/$file)" = "$claimed  /data/$file" ]; then
+found=$(timeout 5 md5sum /data/$file)
+reward=$((-$?))
+if [ "$found" = "$claimed  /data/$file" ]; then
     reward=$((0x$(md5sum </app/trail | cut -c1-3) + 1))
 fi
 echo $reward >/logs/verifier/reward.txt

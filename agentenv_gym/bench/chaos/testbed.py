@@ -91,8 +91,7 @@ class Testbed:
         servers = self.store.process.pid, self.registry.process.pid
         found = holdings.of_processes(x for x in psutil.process_iter() if x.pid not in servers)
         folders = {
-            "caches_mib": [cache.root for cache in self.caches],
-            "store_mib": [self.store.folder / "data" / _BUCKET],
+            "disk_mib": [self.store.folder / "data" / _BUCKET, *(x.root for x in self.caches)],
             "ray_logs_mib": [self.cluster.home],
         }
         return found | {name: sum(map(eviction.usage, x)) >> 20 for name, x in folders.items()}

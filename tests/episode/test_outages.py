@@ -55,9 +55,11 @@ def image(tmp_path_factory):
 def start(proxy, s3, image, roomy, make):
     """Return a function that starts an episode on a node that has read little of its image."""
 
-    def start(mode="separate", **settings):
+    def start(mode="separate", test=None, **settings):
         script, printed = reading(2)
-        test = pays_if(f"[ \"$(timeout 2 {script})\" = '{printed.strip()}' ] && [ -e /answer ]")
+        test = test or pays_if(
+            f"[ \"$(timeout 2 {script})\" = '{printed.strip()}' ] && [ -e /answer ]"
+        )
         task = write_task(roomy / "task", LIMITS.format(mode=mode, image=image), test)
         with closing(gym.make(SHELL, tasks=task, store=s3)) as builder:
             builder.reset()
@@ -121,6 +123,17 @@ def test_tests_whose_own_time_limit_an_outage_has_broken_are_run_again(start, pr
     proxy.intercept = hold_back_the_data
     _, reward, terminated, _, info = env.step("submit")
     assert (reward, terminated, info["error"]) == (1.0, True, "")
+    assert "Grading again" in caplog.text
+
+
+def test_tests_that_a_cold_cache_has_made_too_slow_are_run_again(start, proxy, caplog):
+    # Each of these reads is a request of its own, and together they take longer than is allowed.
+    read = "dd if=/data/$file bs=4k skip=$((n * 128)) count=1 of=/dev/null"
+    reads = f"for n in 11 9 7 5 3 1; do for file in 1 2; do {read}; done; done"
+    env = start(test=pays_if(f"began=$(date +%s); {reads}; [ $(($(date +%s) - began)) -lt 4 ]"))
+    layer = machine_of(env.unwrapped.sandbox)._files.manifest.image[2]
+    proxy.intercept = lambda request: time.sleep(0.4 * (layer in request))
+    assert env.step("submit")[1] == 1.0
     assert "Grading again" in caplog.text
 
 

@@ -1,12 +1,16 @@
 """No limit of ours turns right work into a silent 0."""
 
+import itertools
 import time
+from unittest.mock import Mock
 
 import pytest
 
 from agentenv_gym.sandbox import Sandbox
 from agentenv_gym.sandbox.idling import memory_budget
+from agentenv_gym.sandbox.vm.machine import Machine
 from agentenv_gym.tasks import grade as grades
+from agentenv_gym.tasks.grading import diagnosis
 from tests.support import SEPARATE, pays_if, play, write_task
 
 
@@ -86,3 +90,16 @@ def test_a_failed_grade_names_the_limit_that_it_met(test, hint, tmp_path, make, 
 def test_shared_memory_has_the_size_that_is_set():
     with Sandbox(shm_mib=200) as box:
         assert box.run("df --output=size /dev/shm").output.split()[1] == str(200 << 10)
+
+
+@pytest.mark.parametrize(("test", "warns"), [("true", False), ("false", True)])
+def test_a_zero_from_a_grader_that_got_no_cpu_is_warned_of(
+    test, warns, tmp_path, make, monkeypatch, caplog
+):
+    env = make(tasks=write_task(tmp_path / "task", SEPARATE, pays_if(test)))
+    env.reset()
+    monkeypatch.setattr(diagnosis, "_warned", set())
+    monkeypatch.setattr(Machine, "queued_seconds", Mock(side_effect=itertools.count(step=999)))
+    _, reward, _, _, info = env.step("submit")
+    assert (reward, info["error"]) == (float(not warns), "")
+    assert ("waiting for a CPU" in caplog.text) == warns

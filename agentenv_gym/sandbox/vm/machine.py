@@ -26,6 +26,7 @@ from agentenv_gym.sandbox.vm.client.channel import Channel, ProtocolError
 from agentenv_gym.sandbox.vm.files import VmFiles
 from agentenv_gym.settings import NodeSettings, VmSettings
 from agentenv_gym.storage.helper import Ranges
+from agentenv_gym.storage.helper.waits import Fetches
 from agentenv_gym.storage.local import scratch
 from agentenv_gym.storage.local.cache import Cache
 from agentenv_gym.vmm import open_backend
@@ -125,9 +126,13 @@ class Machine:
         except HostError as error:
             await self.fail(error, since)
 
-    def longest_fetch_since(self, since: float) -> float:
-        """Return the seconds of the VM's longest wait for a store or a registry, since then."""
-        return self._files.views.longest_fetch(time.monotonic() - since)
+    def fetches_since(self, since: float) -> Fetches:
+        """Return how long the VM has waited for a store or a registry, since a monotonic time."""
+        return self._files.views.fetches(time.monotonic() - since)
+
+    def queued_seconds(self) -> float:
+        """Return how long the VM has waited for a CPU, since it was started."""
+        return cpu.queued_seconds(self.vmm.pid)
 
     def refused_names(self) -> int:
         """Return how many of the guest's DNS queries its allow-list has turned down."""

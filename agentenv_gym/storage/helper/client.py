@@ -30,6 +30,7 @@ from agentenv_gym.storage.helper import (
     WRITES,
     Ranges,
 )
+from agentenv_gym.storage.helper.waits import Fetches
 from agentenv_gym.storage.local.cache import HELPERS, Cache
 from agentenv_gym.storage.stores.logins import LOGIN_VARIABLES
 
@@ -139,8 +140,8 @@ class ServedFiles:
             )
         return waited
 
-    def longest_fetch(self, seconds: float) -> float:
-        return float(self._request(ask="longest", seconds=seconds)["seconds"])
+    def fetches(self, seconds: float) -> Fetches:
+        return Fetches(**self._request(ask="fetches", seconds=seconds))
 
     def fault(self) -> HostError | None:
         # A thread that is in the middle of a request will meet the fault itself.

@@ -11,6 +11,7 @@ from typing import Any
 from agentenv_gym.storage.helper import UNCACHING, Ranges
 from agentenv_gym.storage.helper.disk import CopyOnWriteDisk
 from agentenv_gym.storage.helper.waits import Waits
+from agentenv_gym.storage.layers import remote
 from agentenv_gym.storage.layers.stack import Stack
 
 ErrorCallback = Callable[[str], None]
@@ -29,12 +30,14 @@ class ServedFile:
 
     Attributes:
         is_remote: Whether any of its layers is read from a server.
+        waits: Its slow reads and writes, whatever made them slow.
+        fetches: The parts of those in which a server was waited for.
     """
 
     def __init__(self, name: str, device: Stack | CopyOnWriteDisk, is_remote: bool) -> None:
         self.name, self.device, self.is_remote = name, device, is_remote
         self.error_callbacks: list[ErrorCallback] = []
-        self.waits = Waits()
+        self.waits, self.fetches = Waits(), Waits()
         self._touched: set[int] = set()
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
@@ -58,6 +61,7 @@ class ServedFile:
 
         The clients are told of the failure first, so that they do not blame the guest for it.
         """
+        remote.fetch_timer.set(self.fetches.timing)
         try:
             with self.waits.timing():
                 yield

@@ -62,10 +62,13 @@ class Session:
                 return {"stalled": any(each.has_stalled(request["seconds"]) for each in waits)}
             case "waited":
                 return {"seconds": seconds_waited(waits, time.monotonic() - request["seconds"])}
-            case "longest":
+            case "fetches":
                 moment = time.monotonic() - request["seconds"]
                 files = [file for file in self._served.values() if file.is_remote]
-                return {"seconds": max([0.0, *(x.waits.longest_since(moment) for x in files)])}
+                return {
+                    "longest": max((x.waits.longest_since(moment) for x in files), default=0.0),
+                    "total": seconds_waited((x.fetches for x in files), moment),
+                }
         self._disk.mark_saved()
         return {}
 

@@ -12,6 +12,7 @@ from agentenv_gym.host import waiting
 from agentenv_gym.storage.formats import sparse
 from agentenv_gym.storage.formats.sparse import Piece
 from agentenv_gym.storage.helper import DISK, WRITES, Ranges, client
+from agentenv_gym.storage.helper.waits import Fetches
 from agentenv_gym.storage.layers.stack import Stack
 from agentenv_gym.storage.local import eviction
 from agentenv_gym.storage.local.cache import WHOLE, Cache, sync
@@ -44,8 +45,8 @@ class Views(Protocol):
     def waited(self, seconds: float) -> float:
         """Return for how many of the last `seconds` the VM waited for its files."""
 
-    def longest_fetch(self, seconds: float) -> float:
-        """Return how long the slowest read from a server took, in the last `seconds`."""
+    def fetches(self, seconds: float) -> Fetches:
+        """Return how long the VM has waited for servers, in the last `seconds`."""
 
     def fault(self) -> HostError | None:
         """Return why the files have stopped working, if they have. It never waits."""
@@ -107,8 +108,8 @@ class WholeFiles:
     def waited(self, seconds: float) -> float:
         return 0.0
 
-    def longest_fetch(self, seconds: float) -> float:
-        return 0.0
+    def fetches(self, seconds: float) -> Fetches:
+        return Fetches()
 
     def fault(self) -> HostError | None:
         return None

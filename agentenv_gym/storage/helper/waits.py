@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 Span = tuple[float, float]
 
@@ -12,6 +13,13 @@ Span = tuple[float, float]
 _SLOW_SECONDS = 0.01
 _STALL_SECONDS = 4.0
 _REMEMBERED_SPANS = 16384
+
+
+class Fetches(NamedTuple):
+    """The seconds for which a VM has waited for stores and registries, in one read and in all."""
+
+    longest: float = 0.0
+    total: float = 0.0
 
 
 class Waits:

@@ -10,7 +10,8 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,9 @@ logger = logging.getLogger(__name__)
 
 SUFFIX = ".remote"
 CHUNK_BYTES = 256 << 10
+
+fetch_timer = ContextVar[Callable[[], AbstractContextManager[None]]]("timer", default=nullcontext)
+"""What a reader may set, to time those of its reads that miss the cache."""
 
 _MAX_READ_AHEAD_CHUNKS = 16
 # A process that waits for a FUSE read cannot even be killed, so every read has a deadline. It
@@ -166,7 +170,8 @@ class _ChunkCache:
             future = self._in_flight[number]
         seconds = self._cache.outage_seconds + _DEADLINE_SECONDS
         try:
-            return future.result(seconds)
+            with fetch_timer.get()():
+                return future.result(seconds)
         except TimeoutError:
             raise HostError(f"{self._source} has stalled for {seconds:g} s") from None
 

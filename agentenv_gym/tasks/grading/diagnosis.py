@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from agentenv_gym.tasks.grade import Grade
 logger = logging.getLogger(__name__)
 
 _DENIED = re.compile(r"permission denied", re.IGNORECASE)
+_STARVED_SECONDS, _STARVED_SHARE = 3.0, 2 / 3
 _warned: set[str] = set()
 
 
@@ -25,9 +27,17 @@ class LimitWatch:
     def __init__(self, machine: Machine, task: TaskSpec, settings: VmSettings) -> None:
         self._machine, self._task, self._settings = machine, task, settings
         self._before, self._names_before = machine.guest.counters(), machine.refused_names()
+        self._started, self._queued_before = time.monotonic(), machine.queued_seconds()
 
     def explain(self, grade: Grade) -> Grade:
         """Warn of the limits that a grade below 1 met. For a 0, put them in its `error` too."""
+        if grade.reward < 1 and self._was_starved():
+            # On a busy node this is true of wrong answers too, so it is kept out of their `error`.
+            warn_once(
+                self._task,
+                "the grader's VM spent most of its time waiting for a CPU, so a time limit may "
+                "have failed right work: run fewer envs on each node",
+            )
         hints = list(self._hints()) if grade.reward < 1 else []
         for hint in hints:
             warn_once(self._task, hint)
@@ -48,6 +58,10 @@ class LimitWatch:
             yield "a process ran out of memory while the tests ran: raise memory_mib"
         if after.is_disk_full:
             yield "the disk was full when the tests ended: raise disk_mib"
+
+    def _was_starved(self) -> bool:
+        queued = self._machine.queued_seconds() - self._queued_before
+        return queued > max(_STARVED_SECONDS, _STARVED_SHARE * (time.monotonic() - self._started))
 
     def _was_refused(self, after: Counters) -> bool:
         """Tell whether the guest has tried to reach something that its network does not allow."""

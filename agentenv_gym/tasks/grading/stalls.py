@@ -8,6 +8,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
 from agentenv_gym.sandbox.vm.machine import Machine
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 # A healthy store answers one request in a fraction of this.
 _STALL_SECONDS = 1.0
+_is_repeating = ContextVar("is_repeating", default=False)
 
 
 class Stalled(Unavailable):
@@ -35,9 +37,14 @@ class Stalled(Unavailable):
 
 def check(grade: Grade, machine: Machine, since: float, outage_seconds: float) -> None:
     """Raise `Stalled` if tests that began at a monotonic time were held up, and did not pass."""
-    if grade.reward == 1 or time.monotonic() - since < _STALL_SECONDS:
+    if grade.reward == 1 or (elapsed := time.monotonic() - since) < _STALL_SECONDS:
         return
-    if (seconds := machine.longest_fetch_since(since)) > _STALL_SECONDS:
+    longest, total = machine.fetches_since(since)
+    # Many short waits mean a cold cache, which the first run has warmed. They do not count in later
+    # runs, since tests that read more than the cache holds would never be trusted.
+    was_cold = total > max(_STALL_SECONDS, elapsed / 2) and not _is_repeating.get()
+    if longest > _STALL_SECONDS or was_cold:
+        seconds = max(longest, total)
         error = Stalled(f"the store or the registry kept the grader waiting for {seconds:.0f} s")
         error.outage_seconds = outage_seconds
         raise error
@@ -53,6 +60,10 @@ def again_if_stalled(grade: Callable[P, T]) -> Callable[P, T]:
         except Stalled as error:
             logger.warning("Grading again, since %s.", error)
             seconds = error.outage_seconds
-        return wait_out(lambda: grade(*args, **kwargs), "a grader's files", seconds)
+        first_run = _is_repeating.set(True)
+        try:
+            return wait_out(lambda: grade(*args, **kwargs), "a grader's files", seconds)
+        finally:
+            _is_repeating.reset(first_run)
 
     return grade_until_trusted

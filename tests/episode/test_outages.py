@@ -112,12 +112,13 @@ def test_past_the_limit_the_episode_is_lost_and_the_next_one_works(start, proxy)
 def test_tests_whose_own_time_limit_an_outage_has_broken_are_run_again(start, proxy, mode, caplog):
     env = start(mode)
     env.step("touch /answer")
-    # Only the image's data is held back, so the grader's VM starts and its tests begin.
+    # Only the image's data is held back, so the grader's VM starts and its tests begin. It is held
+    # for long enough that a second VM waits for the very read that the first one began.
     layer, back_at = machine_of(env.unwrapped.sandbox)._files.manifest.image[2], []
 
     def hold_back_the_data(request):
         if layer in request:
-            back_at.append(time.monotonic() + 4)
+            back_at.append(time.monotonic() + 7)
             time.sleep(max(0, back_at[0] - time.monotonic()))
 
     proxy.intercept = hold_back_the_data

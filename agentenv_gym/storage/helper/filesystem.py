@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 from agentenv_gym.storage.helper import UNCACHING, Ranges
 from agentenv_gym.storage.helper.disk import CopyOnWriteDisk
@@ -82,6 +83,9 @@ class FileSystem:
     def __init__(self, on_mounted: Callable[[], None], is_low_memory: bool) -> None:
         self._on_mounted, self._is_low_memory = on_mounted, is_low_memory
         self._files: dict[str, ServedFile] = {}
+        # A read can outlast the last VM that used its file. The kernel makes the next VM wait for
+        # that same read, so that VM must get the same file, or its wait would not be counted.
+        self._still_being_read = WeakValueDictionary[str, ServedFile]()
         self._lock = threading.Lock()
 
     def find(self, name: str) -> ServedFile | None:
@@ -91,7 +95,7 @@ class FileSystem:
     def serving(self, file: ServedFile, on_error: ErrorCallback) -> Iterator[ServedFile]:
         """Serve a file during the block. Clients that serve the same name share one file."""
         with self._lock:
-            file = self._files.setdefault(file.name, file)
+            file = self._files.setdefault(file.name, self._still_being_read.pop(file.name, file))
             file.error_callbacks.append(on_error)
         try:
             yield file
@@ -99,7 +103,7 @@ class FileSystem:
             with self._lock:
                 file.error_callbacks.remove(on_error)
                 if not file.error_callbacks:
-                    del self._files[file.name]
+                    self._still_being_read[file.name] = self._files.pop(file.name)
 
     def init_with_config(self, connection: Any, config: Any) -> None:
         if self._is_low_memory:

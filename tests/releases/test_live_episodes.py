@@ -33,7 +33,9 @@ STORE_EPISODES = """
 
 
 @pytest.fixture
-def release(tmp_path):
+def release(tmp_path, monkeypatch):
+    # The first release would refuse this setting, which it does not know.
+    monkeypatch.delenv("AGENTENV_OUTAGE_TIMEOUT")
     export = ["git", "-C", ROOT, "archive", FIRST_RELEASE, "agentenv_gym", "envs"]
     archive = subprocess.run(export, capture_output=True)
     if archive.returncode:

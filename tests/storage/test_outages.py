@@ -18,7 +18,7 @@ from agentenv_gym.settings import Settings
 from agentenv_gym.storage.local import blobs
 from agentenv_gym.storage.manifests.repository import Repository
 from agentenv_gym.storage.stores import lease, open_store, outages
-from tests.support import failing
+from tests.support import failing, printed_by
 
 REQUESTS = {
     "put": lambda store: store.put("a/b", io.BytesIO(b"data")),
@@ -169,3 +169,18 @@ def test_what_a_process_owns_outlasts_an_outage_within_the_limit(tmp_path, age, 
     assert bool(repository.read("images/a", Image)) == is_kept
     collect_store(repository)
     assert bool(repository.store.stat(f"layers/{image.layers[0]}")) == is_kept
+
+
+def test_a_store_in_a_folder_waits_until_there_are_file_descriptors_again(tmp_path):
+    script = """
+        import io, resource, sys, threading
+        from agentenv_gym.storage.stores import open_store
+
+        store = open_store(sys.argv[1], outage_seconds=600)
+        store.put("key", io.BytesIO(b"kept"))
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        threading.Timer(0.4, resource.setrlimit, (resource.RLIMIT_NOFILE, limits)).start()
+        print(store.get("key").decode())
+    """
+    assert printed_by(script, tmp_path).strip() == "kept"

@@ -50,6 +50,8 @@ def test_a_killed_helper_is_our_fault_and_the_next_reset_works(make, action):
 @needs_root
 @pytest.mark.slow
 def test_the_helper_outlives_a_lack_of_descriptors_and_leaves_no_mount_if_killed(roomy):
+    # An empty cache cannot build the guest without a network, so the store must have it.
+    Sandbox().close()
     with Sandbox(cache_dir=roomy, outage_timeout=600) as box, ThreadPoolExecutor(1) as thread:
         pid, home = helper_pid(roomy), client.home_of(Cache(roomy))
         limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)

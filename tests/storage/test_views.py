@@ -27,7 +27,8 @@ def test_siblings_share_their_parents_memory_and_disk(box, closing):
     for child in map(closing, box.fork(2)):
         output(child, "cmp /dev/shm/data <(dd if=/file iflag=direct bs=1M status=none)")
     maps = psutil.Process(vmm_pid(child)).memory_maps()
-    (memory,) = (each for each in maps if "/memory-" in each.path)
+    # In Firecracker's jail the file is /memory, and elsewhere its name has a suffix.
+    (memory,) = (each for each in maps if Path(each.path).name.startswith("memory"))
     assert memory.shared_clean > 40 << 20
     assert (machine_of(child)._folder / WRITES).stat().st_blocks * 512 < 1 << 20
 

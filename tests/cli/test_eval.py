@@ -76,7 +76,7 @@ class Faulty:
                     child.kill()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_figures_are_right_through_faults_a_kill_and_a_resume(tasks, tmp_path):
     model, program = Faulty(), Path(sys.executable).with_name("agentenv-gym")
     with serving(model) as url:

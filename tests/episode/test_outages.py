@@ -16,7 +16,7 @@ from agentenv_gym.sandbox.vm.client import channel
 from agentenv_gym.storage.stores import lease
 from agentenv_gym.storage.stores.interface import RANGE_TIMEOUT_SECONDS
 from tests import oci
-from tests.support import SHELL, eventually, machine_of, pays_if, write_task
+from tests.support import SHELL, eventually, exhaustive, machine_of, pays_if, write_task
 
 pytestmark = pytest.mark.slow
 
@@ -88,6 +88,7 @@ def test_an_outage_is_logged_counted_and_not_the_policys_time(start, proxy, monk
     assert eventually(lambda: env.unwrapped.stats()["outages"]["wait_seconds"] > 5)
 
 
+@pytest.mark.exhaustive
 def test_a_request_that_hangs_is_made_again_and_a_later_timeout_is_the_policys(start, proxy):
     env, (script, printed) = start(), reading(1)
     proxy.flowing.clear()
@@ -108,7 +109,7 @@ def test_past_the_limit_the_episode_is_lost_and_the_next_one_works(start, proxy)
     assert env.step(script)[0] == printed
 
 
-@pytest.mark.parametrize("mode", ["separate", "shared"])
+@pytest.mark.parametrize("mode", [exhaustive("separate"), "shared"])
 def test_tests_whose_own_time_limit_an_outage_has_broken_are_run_again(start, proxy, mode, caplog):
     env = start(mode)
     env.step("touch /answer")

@@ -148,7 +148,7 @@ def test_a_standby_ends_when_it_has_waited_for_suspend_after(make):
     assert env.step("echo on")[0] == "on\n"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_standby_is_the_first_to_go_when_memory_is_short(new_cache, make, closing):
     limits = {"cache_dir": new_cache, "memory_budget_mib": 512}
     env = make(**limits).unwrapped

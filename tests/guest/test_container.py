@@ -83,7 +83,7 @@ def test_a_full_disk_leaves_the_shell_working():
         assert output(box, "rm /fill; echo freed") == "freed\n"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_disk_holds_more_than_the_memory():
     with Sandbox(memory_mib=192) as box:
         box.shell("head -c 250M /dev/zero >/big; echo end >>/big", timeout=600)

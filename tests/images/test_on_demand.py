@@ -90,7 +90,7 @@ def test_damage_in_the_cache_is_mended_and_in_the_store_is_an_error(s3, roomy, m
         box.shell("md5sum /data/1")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_reads_that_wait_for_a_store_hold_up_no_other(proxy, s3, roomy):
     image, _ = image_of(roomy / "image", files=1, mib=48)
     Sandbox(image, store=s3).close()
@@ -107,7 +107,7 @@ def test_reads_that_wait_for_a_store_hold_up_no_other(proxy, s3, roomy):
             proxy.flowing.set()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_running_vm_keeps_its_layers_when_its_image_is_removed(s3, roomy):
     image, sums = image_of(roomy / "image", files=2, mib=4)
     Sandbox(image, store=s3).close()

@@ -69,7 +69,7 @@ def test_fresh_sandboxes_draw_different_shell_randoms(box, closing):
     assert len(draws) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_clock_is_right_a_minute_later(box, closing):
     snapshot = box.snapshot()
     box.pause()

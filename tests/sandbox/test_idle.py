@@ -95,7 +95,7 @@ def test_memory_goes_back_to_the_host_and_snapshots_stay_right(waste):
 
 @pytest.mark.conformance
 @pytest.mark.parametrize("has_fuse", [True, False])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_clone_that_frees_inherited_data_harms_no_sibling(has_fuse, monkeypatch, closing):
     if not has_fuse:
         monkeypatch.setattr(client, "fuse_problem", lambda: "it is absent")
@@ -336,7 +336,7 @@ def test_guests_that_outgrow_the_budget_are_suspended_afterwards(new_cache, clos
     assert [int(output(box, "wc -c <&7")) for box in boxes] == [170 * MIB - 1] * 3
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_budget_holds_across_processes(roomy):
     Sandbox().close()
     budget, cache, peak, states = 512, Cache(roomy / "cache"), 0, set()

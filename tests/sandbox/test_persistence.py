@@ -215,7 +215,7 @@ WORKER = """
 
 
 @pytest.mark.parametrize("store", ["s3", exhaustive("folder")], indirect=True)
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_sigkill_at_random_points_loses_nothing_durable(saving, store, roomy, monkeypatch):
     monkeypatch.setattr(lease, "LIFE_SECONDS", 6)
     root, generator, durable = saving.snapshot(), random.Random(0), set()

@@ -19,7 +19,7 @@ def solved(folder, solution=None, test=None):
     return write_task(folder, "", test, **{"solution/solve.sh": solve})
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_check_resumes_from_its_report_and_the_report_keeps_the_sound_tasks(tmp_path):
     def check():
         done = command("tasks", "check", suite, "--report", report, "--repeats=1", "--no-audit")

@@ -289,7 +289,7 @@ def test_what_cannot_be_guarded_is_refused(tmp_path, make):
         make(tasks=folder, grading="guarded", reward_fn=lambda *_: 1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_check_audits_cheats_and_finds_a_readable_answer(tmp_path):
     answer = "the answer is forty-two\n"
     files = {"solution/solve.sh": "cp /copy answer", "tests/expected": answer}

@@ -138,7 +138,7 @@ def test_reset_drops_what_was_in_flight(make_vec):
     assert list(envs.step(["echo fresh"])[0]) == ["fresh\n"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_past_four_vms_per_cpu_they_are_packed(tasks, ray_running, closing):
     import ray
 

@@ -17,7 +17,7 @@ from agentenv_gym.sandbox.vm.bundle import Manifest
 from agentenv_gym.settings import Settings
 from agentenv_gym.storage.manifests.repository import Repository
 from agentenv_gym.storage.stores import lease, open_store
-from tests.support import ROOT, exhaustive, machine_of, output, python, stored
+from tests.support import ROOT, machine_of, output, python, stored
 
 
 def repository(store, **settings):
@@ -214,7 +214,7 @@ WORKER = """
 """
 
 
-@pytest.mark.parametrize("store", ["s3", exhaustive("folder")], indirect=True)
+@pytest.mark.parametrize("store", ["s3", "folder"], indirect=True)
 @pytest.mark.exhaustive
 def test_sigkill_at_random_points_loses_nothing_durable(saving, store, roomy, monkeypatch):
     monkeypatch.setattr(lease, "LIFE_SECONDS", 6)

@@ -216,11 +216,29 @@ def printed_by(code, *arguments, **variables):
     return text.strip()
 
 
-def command(*arguments, typed="", **variables):
-    """Run `agentenv-gym` from a folder that is not the project's."""
-    program = Path(sys.executable).with_name("agentenv-gym")
+_WITH_A_RAY_THAT_WARNS = """
+import ray
+from agentenv_gym.cli import main
+
+def init_and_warn(*arguments, init=ray.init, **keywords):
+    init(*arguments, **keywords)
+    print("Ray has a warning.")
+
+ray.init = init_and_warn
+main()
+"""
+
+
+def command(*arguments, typed="", ray_warns=False, **variables):
+    """Run `agentenv-gym` from a folder that is not the project's.
+
+    With `ray_warns`, Ray prints to stdout, as it does when it has more actors than it expects.
+    """
+    program = [Path(sys.executable).with_name("agentenv-gym")]
+    if ray_warns:
+        program = [sys.executable, "-c", _WITH_A_RAY_THAT_WARNS]
     options = {"env": os.environ | variables, "cwd": "/", "capture_output": True, "text": True}
-    return subprocess.run([program, *arguments], input=typed, **options)
+    return subprocess.run([*program, *arguments], input=typed, **options)
 
 
 def examples(pages, marks=()):

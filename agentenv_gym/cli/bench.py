@@ -10,7 +10,7 @@ import typer
 from agentenv_gym.bench import capacity, chaos, episodes, latency, plot
 from agentenv_gym.bench.session import FULL, QUICK, Session
 from agentenv_gym.bench.subjects import BASELINE
-from agentenv_gym.cli.options import AsJson, Config
+from agentenv_gym.cli.options import AsJson, Config, reserving_stdout
 from agentenv_gym.cli.tables import print_table
 from agentenv_gym.errors import InvalidArgument, suggest
 from agentenv_gym.host import progress
@@ -68,7 +68,7 @@ def bench(
         raise InvalidArgument(f"unknown part {name!r}.{suggest(name, [*_PARTS, _CHAOS])}")
     if picture:
         plot.check(picture)
-    with ExitStack() as resources:
+    with reserving_stdout(as_json), ExitStack() as resources:
         session = Session(QUICK if quick else FULL, config, resources)
         if baseline:
             session.pythons[BASELINE] = baseline.absolute()

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 
+from agentenv_gym.cli.options import reserving_stdout
 from agentenv_gym.host import cpu
 from agentenv_gym.host.text import encodable, printable
 from agentenv_gym.host.threads import as_they_finish
@@ -27,9 +28,10 @@ def build_suite(suite: Suite, settings: Settings, jobs: int | None, as_json: boo
     for name, reason in suite.refusals.items():
         note(name, reason)
     building.announce(tasks, settings)
-    for count, (task, error) in enumerate(_build_all(tasks, settings, jobs), 1):
-        note(task.id, error)
-        print(f"Finished {count} of {len(tasks)}.", file=sys.stderr)
+    with reserving_stdout(as_json):
+        for count, (task, error) in enumerate(_build_all(tasks, settings, jobs), 1):
+            note(task.id, error)
+            print(f"Finished {count} of {len(tasks)}.", file=sys.stderr)
     failed = sum(map(bool, errors.values()))
     if as_json:
         print(json.dumps([{"id": name, "error": errors[name]} for name in suite.sources], indent=2))

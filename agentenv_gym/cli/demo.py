@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from rich.console import Console
 from rich.table import Table
 
-from agentenv_gym.cli.options import AsJson, Config
+from agentenv_gym.cli.options import AsJson, Config, reserving_stdout
 from agentenv_gym.cli.setup import lacks_firecracker
 from agentenv_gym.errors import HostError
 from agentenv_gym.sandbox.templates.build import started_template
@@ -55,6 +55,7 @@ def demo(as_json: AsJson = False, config: Config = None) -> None:
     from agentenv_gym.cluster import ray_runtime
 
     with (
+        reserving_stdout(as_json),
         ray_runtime.running(is_quiet=True),
         closing(
             make_shell_envs(

@@ -17,7 +17,7 @@ from agentenv_gym.chat.commands import StyleName, style_named
 from agentenv_gym.chat.conversation import Agent
 from agentenv_gym.chat.run_folder import RunFolder
 from agentenv_gym.cli import eval_report
-from agentenv_gym.cli.options import AsJson, Config, Exclude, Include, TaskSources
+from agentenv_gym.cli.options import AsJson, Config, Exclude, Include, TaskSources, reserving_stdout
 from agentenv_gym.episode.task_set import TaskSet
 from agentenv_gym.errors import InvalidArgument
 from agentenv_gym.evaluation import runs
@@ -95,7 +95,7 @@ def evaluate(
         print(f"{len(task_ids)} of {total} episodes to play, in {folder.path}", file=sys.stderr)
         if slots := min(jobs, len(task_ids)):
             keywords |= {"tasks": task_set.tasks, "autoreset_mode": AutoresetMode.DISABLED}
-            with make_shell_envs(slots, **keywords) as envs:
+            with reserving_stdout(as_json), make_shell_envs(slots, **keywords) as envs:
                 asyncio.run(play(task_ids, slots))
         figures = scores(run, folder.transcripts())
     figures |= {"folder": str(folder.path), "elapsed_seconds": time.monotonic() - started}

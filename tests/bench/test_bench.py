@@ -21,7 +21,8 @@ def test_bench_sets_us_beside_the_floor(ray_running):
     # A Ray of its own would not start in an emulated KVM host, as `SharedRay` explains.
     address = ray.get_runtime_context().gcs_address
     parts = "back-to-back", "steps", "snapshots", "clones", "throughput"
-    result = command("bench", *parts, "--quick", "--no-peers", "--json", RAY_ADDRESS=address)
+    options = "--quick", "--no-peers", "--json"
+    result = command("bench", *parts, *options, ray_warns=True, RAY_ADDRESS=address)
     report = json.loads(result.stdout or pytest.fail(result.stderr))
     figures = report["figures"]
     for measure in "step echo (ms)", "snapshot (ms)", "idle clone (MiB)", "2 envs (steps/s)":

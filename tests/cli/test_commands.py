@@ -10,8 +10,9 @@ from tests.support import command, eventually, needs_root
 
 @pytest.mark.slow
 def test_demo_shows_branches_with_different_rewards(offline):
-    result = command("demo", "--json")
+    result = command("demo", "--json", ray_warns=True)
     report = json.loads(result.stdout)
+    assert "Ray has a warning." in result.stderr
     assert "pid=" not in result.stderr and "(raylet" not in result.stderr
     assert [row["reward"] for row in report["episodes"]] == [1.0] * 4
     assert [row["reward"] for row in report["branches"]] == [1.0, 0.5, 0.0, 0.0]

@@ -27,8 +27,9 @@ def task_and_turn(request):
     return request["messages"][1]["content"].split()[1], roles.count("assistant")
 
 
-def evaluate(tasks, url, *options):
-    return command("eval", tasks, "--model", "m", "--base-url", url, *options, OPENAI_API_KEY=KEY)
+def evaluate(tasks, url, *options, **keywords):
+    model = "--model", "m", "--base-url", url
+    return command("eval", tasks, *model, *options, **keywords, OPENAI_API_KEY=KEY)
 
 
 class Faulty:
@@ -147,7 +148,8 @@ def test_a_task_that_cannot_be_set_up_has_no_score_and_stops_no_other(tasks, tmp
 
     with serving(script) as url:
         options = "--commands", "fenced", "--temperature", "0", "--extra-body", '{"top_k": 5}'
-        ran = evaluate(tasks / "alpha", url, broken, "-o", tmp_path / "run", "--json", *options)
+        options += "-o", tmp_path / "run", "--json"
+        ran = evaluate(tasks / "alpha", url, broken, *options, ray_warns=True)
     figures = json.loads(ran.stdout)
     overall = figures["overall"]
     assert (overall["pass@1"]["value"], overall["missing"], ran.returncode) == (1, 1, 1)

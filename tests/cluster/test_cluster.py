@@ -112,7 +112,7 @@ def test_a_suite_is_built_on_all_nodes_and_past_a_task_that_fails(cluster, tmp_p
     for name in "alpha", "beta", "broken":
         write_task(tmp_path / name, **{"environment/setup.sh": f"test {name} != broken"})
     before = len(list(open_store(s3).list("templates/")))
-    built = command("tasks", "build", tmp_path, "--json")
+    built = command("tasks", "build", tmp_path, "--json", ray_warns=True)
     errors = {row["id"]: row["error"] for row in json.loads(built.stdout)}
     assert "setup.sh exited with 1" in errors.pop("broken") and errors == {"alpha": "", "beta": ""}
     assert len(list(open_store(s3).list("templates/"))) == before + 2

@@ -233,12 +233,15 @@ def command(*arguments, typed="", ray_warns=False, **variables):
     """Run `agentenv-gym` from a folder that is not the project's.
 
     With `ray_warns`, Ray prints to stdout, as it does when it has more actors than it expects.
+    That line must end up in stderr.
     """
     program = [Path(sys.executable).with_name("agentenv-gym")]
     if ray_warns:
         program = [sys.executable, "-c", _WITH_A_RAY_THAT_WARNS]
     options = {"env": os.environ | variables, "cwd": "/", "capture_output": True, "text": True}
-    return subprocess.run([*program, *arguments], input=typed, **options)
+    result = subprocess.run([*program, *arguments], input=typed, **options)
+    assert not ray_warns or "Ray has a warning." in result.stderr, result.stderr
+    return result
 
 
 def examples(pages, marks=()):
